@@ -1,0 +1,142 @@
+"""How each kind of server is found and started."""
+
+import contextlib
+import dataclasses
+import http.client
+import importlib.util
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from tests.servers import vendors
+from tests.servers.base import LOOPBACK_ENV, Server
+from tests.servers.process import child
+
+_ROOT = Path(__file__).resolve().parents[2]
+_START_SECONDS = 120
+_START_ATTEMPTS = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class _Recipe:
+    server: type[Server]
+    arguments: str
+    modules: tuple[str, ...] = ()
+    program: str | None = None  # None: this interpreter
+    env: dict[str, str] = dataclasses.field(default_factory=dict)
+    health_path: str | None = None  # None: ready once it accepts connections
+
+
+_RECIPES = {
+    "gcs": _Recipe(
+        vendors.MultipartGcsServer,
+        "-m tests.servers.gcs --port {port} --dir data",
+        modules=("awscrt",),
+        env={"PYTHONPATH": str(_ROOT)},
+    ),
+    "gcs-emulator": _Recipe(
+        vendors.GcsServer,
+        "-m gcp_storage_emulator start -H 127.0.0.1 --port {port} --in-memory -q",
+        modules=("gcp_storage_emulator",),
+    ),
+    "moto": _Recipe(
+        vendors.S3Server,
+        "-m moto.server -H 127.0.0.1 -p {port}",
+        modules=("moto", "flask", "flask_cors"),
+    ),
+    "minio": _Recipe(
+        vendors.S3Server,
+        "server data --address 127.0.0.1:{port} --certs-dir certs --quiet",
+        program="minio",
+        env={
+            "MINIO_ROOT_USER": vendors.S3_ACCESS_KEY,
+            "MINIO_ROOT_PASSWORD": vendors.S3_SECRET_KEY,
+            "MINIO_UPDATE": "off",
+            "MINIO_BROWSER": "off",
+        },
+        health_path="/minio/health/cluster",
+    ),
+    "azurite": _Recipe(
+        vendors.AzureServer,
+        "--blobHost 127.0.0.1 --blobPort {port} --location data"
+        " --silent --disableTelemetry --skipApiVersionCheck",
+        program="azurite-blob",
+        env={"AZURITE_ACCOUNTS": f"{vendors.AZURE_ACCOUNT}:{vendors.AZURE_KEY}"},
+    ),
+}
+
+KINDS = tuple(_RECIPES)
+
+
+def available(kind: str) -> bool:
+    """Whether this kind of server is installed."""
+    return not _missing(_recipe(kind))
+
+
+@contextlib.contextmanager
+def start(kind: str) -> Iterator[Server]:
+    """Run an empty server on a free loopback port, with its data in a temporary folder."""
+    recipe = _recipe(kind)
+    if missing := _missing(recipe):
+        raise RuntimeError(f"The {kind} server needs {', '.join(missing)}, which was not found.")
+    env = os.environ | LOOPBACK_ENV | recipe.env
+    # Another process can take the port before the server binds it.
+    for _ in range(_START_ATTEMPTS):
+        with tempfile.TemporaryDirectory(prefix=f"{kind}-") as folder:
+            port, log = _free_port(), Path(folder, "log")
+            Path(folder, "data").mkdir()
+            with child(_command(recipe, port), env, log) as process:
+                if _comes_up(process, port, recipe.health_path):
+                    yield recipe.server(kind, port, process.pid)
+                    return
+            output = log.read_text(errors="replace")
+    raise RuntimeError(f"The {kind} server did not start:\n{output}")
+
+
+def _recipe(kind: str) -> _Recipe:
+    if kind not in _RECIPES:
+        raise ValueError(f"Unknown server {kind!r}; choose from {', '.join(KINDS)}.")
+    return _RECIPES[kind]
+
+
+def _missing(recipe: _Recipe) -> list[str]:
+    missing = [name for name in recipe.modules if importlib.util.find_spec(name) is None]
+    if recipe.program and not shutil.which(recipe.program):
+        missing.append(recipe.program)
+    return missing
+
+
+def _command(recipe: _Recipe, port: int) -> list[str]:
+    program = (recipe.program and shutil.which(recipe.program)) or sys.executable
+    return [os.path.abspath(program), *recipe.arguments.format(port=port).split()]
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _comes_up(process: subprocess.Popen[bytes], port: int, health_path: str | None) -> bool:
+    deadline = time.monotonic() + _START_SECONDS
+    while process.poll() is None and time.monotonic() < deadline:
+        with contextlib.suppress(OSError, http.client.HTTPException):
+            if _is_ready(port, health_path):
+                return True
+        time.sleep(0.02)
+    return False
+
+
+def _is_ready(port: int, health_path: str | None) -> bool:
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=5)) as connection:
+        connection.connect()
+        if health_path is None:
+            return True
+        connection.request("GET", health_path)
+        return connection.getresponse().status == 200
