@@ -1,0 +1,106 @@
+"""The state that every contender saves: GPT-2-shaped weights with their Adam moments."""
+
+import math
+import mmap
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+Checkpoint = dict[str, Any]
+_Shapes = dict[str, tuple[int, ...]]
+
+_BYTES_PER_PARAMETER = 12  # A float32 weight and its two moments.
+
+
+def build(size: int, frozen: int = 0) -> Checkpoint:
+    """Return `size` bytes of random tensors, laid out as a Lightning checkpoint.
+
+    Of those, `frozen` bytes are one embedding table that has no moments.
+    """
+    rng = np.random.default_rng(0)
+    shapes = _model_shapes((size - frozen) // _BYTES_PER_PARAMETER)
+    weights = {name: _random(rng, shape) for name, shape in shapes.items()}
+    if frozen:
+        weights["retrieval.weight"] = _random(rng, (frozen // 4096, 1024))
+    moments = {
+        index: {
+            "step": torch.tensor(1.0),
+            "exp_avg": _random(rng, shape),
+            "exp_avg_sq": _random(rng, shape),
+        }
+        for index, shape in enumerate(shapes.values())
+    }
+    group = {"lr": 5e-5, "betas": (0.9, 0.999), "eps": 1e-8, "params": list(moments)}
+    return {
+        "epoch": 0,
+        "global_step": 1,
+        "pytorch-lightning_version": "2.6.6",
+        "state_dict": weights,
+        "optimizer_states": [{"state": moments, "param_groups": [group]}],
+        "lr_schedulers": [],
+    }
+
+
+def advance(checkpoint: Checkpoint) -> None:
+    """Change every element of every tensor in place, as an optimizer step does."""
+    checkpoint["global_step"] += 1
+    for tensor in tensors(checkpoint):
+        tensor.add_(1.0)
+
+
+def tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors(item)
+
+
+def touch(checkpoint: Checkpoint) -> None:
+    """Read from every page, so that a loader that only maps memory pays for its page faults."""
+    for tensor in tensors(checkpoint):
+        tensor.numpy().reshape(-1)[:: mmap.PAGESIZE // tensor.element_size()].max()
+
+
+def digest(checkpoint: Checkpoint) -> int:
+    """Return a checksum of the order, types, shapes and bytes of all tensors."""
+    crc = 0
+    for tensor in tensors(checkpoint):
+        crc = zlib.crc32(f"{tensor.dtype}{tensor.shape}".encode(), crc)
+        crc = zlib.crc32(tensor.numpy().data, crc)
+    return crc
+
+
+def _random(rng: np.random.Generator, shape: tuple[int, ...]) -> torch.Tensor:
+    tensor = torch.empty(shape)
+    rng.random(dtype=np.float32, out=tensor.numpy())
+    return tensor
+
+
+def _model_shapes(parameters: int) -> _Shapes:
+    """Give half to the blocks and the rest to the vocabulary. At 1 GB, that is DistilGPT2."""
+    width = min(768, max(8, math.isqrt(parameters // 144)))
+    shapes: _Shapes = {"wpe.weight": (1024, width), "ln_f.weight": (width,), "ln_f.bias": (width,)}
+    for layer in range(max(1, round(parameters / (24 * width**2)))):
+        shapes |= {f"h.{layer}.{name}": shape for name, shape in _block_shapes(width).items()}
+    remainder = parameters - sum(map(math.prod, shapes.values()))
+    return {"wte.weight": (max(1, remainder // width), width), **shapes}
+
+
+def _block_shapes(width: int) -> _Shapes:
+    weights: _Shapes = {
+        "ln_1": (width,),
+        "attn.c_attn": (width, 3 * width),
+        "attn.c_proj": (width, width),
+        "ln_2": (width,),
+        "mlp.c_fc": (width, 4 * width),
+        "mlp.c_proj": (4 * width, width),
+    }
+    shapes: _Shapes = {}
+    for name, shape in weights.items():
+        shapes[f"{name}.weight"] = shape
+        shapes[f"{name}.bias"] = shape[-1:]
+    return shapes
