@@ -81,8 +81,8 @@ def _random(rng: np.random.Generator, shape: tuple[int, ...]) -> torch.Tensor:
 
 
 def _model_shapes(parameters: int) -> _Shapes:
-    """Give half to the blocks and the rest to the vocabulary. At 1 GB, that is DistilGPT2."""
-    width = min(768, max(8, math.isqrt(parameters // 144)))
+    """Give half to the blocks and the rest to the vocabulary. 1 GB is about DistilGPT2."""
+    width = min(768, max(8, math.isqrt(parameters // 140)))
     shapes: _Shapes = {"wpe.weight": (1024, width), "ln_f.weight": (width,), "ln_f.bias": (width,)}
     for layer in range(max(1, round(parameters / (24 * width**2)))):
         shapes |= {f"h.{layer}.{name}": shape for name, shape in _block_shapes(width).items()}
