@@ -1,0 +1,166 @@
+"""The members of a zip archive, where their bytes lie, and whether those bytes are right."""
+
+import io
+import struct
+import zipfile
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from cloudckpt.options import MIB
+
+MAGIC = b"PK\3\4"
+MAX_DIRECTORY = 256 * MIB
+LOCAL_HEADER = struct.Struct("<4s22xHH")
+
+_HAS_DESCRIPTOR = 0x8
+_UTF8 = 0x800
+# What the standard library raises on malformed archives.
+_MALFORMED = (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, struct.error)
+
+
+class Malformed(Exception):
+    """The text says what is wrong."""
+
+
+class Bytes(Protocol):
+    @property
+    def size(self) -> int: ...
+
+    def read(self, start: int, size: int) -> bytes: ...
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    raw_name: bytes
+    size: int
+    stored_size: int
+    compressed: bool
+    crc32: int | None
+    """None where the writer left it out, as torch does with its CRCs switched off."""
+    header: int
+    limit: int
+    """Where the next member, or the directory, starts."""
+    has_descriptor: bool
+
+    @property
+    def likely_start(self) -> int:
+        """Where the bytes start, going by the directory alone. Only `start` is certain."""
+        wide = max(self.header, self.stored_size, self.size) >= 0xFFFFFFFF
+        descriptor = (24 if wide else 16) if self.has_descriptor else 0
+        earliest = self.header + LOCAL_HEADER.size + len(self.raw_name)
+        return max(self.limit - descriptor - self.stored_size, earliest)
+
+    def start(self, header: bytes | memoryview) -> int:
+        """Where the bytes start, given the local header up to the end of the name."""
+        magic, name_size, extra_size = LOCAL_HEADER.unpack_from(header)
+        name = bytes(header[LOCAL_HEADER.size : LOCAL_HEADER.size + name_size])
+        start: int = self.header + LOCAL_HEADER.size + name_size + extra_size
+        if magic != MAGIC or name != self.raw_name or start + self.stored_size > self.limit:
+            raise Malformed(f"the header of member {self.name!r} disagrees with the directory")
+        return start
+
+    def check(self, crc32: int) -> None:
+        if self.crc32 not in (None, crc32):
+            raise Malformed(f"member {self.name!r} does not match its CRC-32")
+
+
+class _File(io.RawIOBase):
+    """Lets zipfile read ranges, and keeps a failed request from passing for a bad archive."""
+
+    def __init__(self, data: Bytes) -> None:
+        self._data = data
+        self._position = 0
+        self.failure: Exception | None = None
+
+    def seek(self, offset: int, whence: int = 0, /) -> int:
+        position = offset + (0, self._position, self._data.size)[whence]
+        if position < 0:
+            raise OSError("before the start")
+        self._position = position
+        return position
+
+    def read(self, size: int = -1, /) -> bytes:
+        left = max(self._data.size - self._position, 0)
+        size = left if size < 0 else min(size, left)
+        if size > MAX_DIRECTORY:
+            raise Malformed(f"its zip directory is above the limit of {MAX_DIRECTORY >> 20} MiB")
+        try:
+            data = self._data.read(self._position, size)
+        except Exception as error:
+            self.failure = error
+            raise
+        self._position += len(data)
+        return data
+
+
+def members(data: Bytes) -> list[Member]:
+    """In the order of their bytes, none overlapping another."""
+    file = _File(data)
+    try:
+        archive = zipfile.ZipFile(file)
+    except (*_MALFORMED, OSError) as error:
+        if file.failure is not None:
+            raise file.failure from None
+        raise Malformed(f"its zip directory is missing or broken ({error})") from None
+    entries = sorted(archive.infolist(), key=lambda entry: entry.header_offset)
+    limits = [entry.header_offset for entry in entries[1:]] + [archive.start_dir]
+    return [_member(entry, limit) for entry, limit in zip(entries, limits, strict=False)]
+
+
+def _member(entry: zipfile.ZipInfo, limit: int) -> Member:
+    raw_name = entry.orig_filename.encode("utf-8" if entry.flag_bits & _UTF8 else "cp437")
+    compressed = entry.compress_type != zipfile.ZIP_STORED
+    end = entry.header_offset + LOCAL_HEADER.size + len(raw_name) + entry.compress_size
+    if (
+        entry.header_offset < 0
+        or end > limit
+        or entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+        or (not compressed and entry.file_size != entry.compress_size)
+    ):
+        raise Malformed(f"the directory's entry for member {entry.filename!r} is impossible")
+    return Member(
+        name=entry.filename,
+        raw_name=raw_name,
+        size=entry.file_size,
+        stored_size=entry.compress_size,
+        compressed=compressed,
+        crc32=entry.CRC or None,
+        header=entry.header_offset,
+        limit=limit,
+        has_descriptor=bool(entry.flag_bits & _HAS_DESCRIPTOR),
+    )
+
+
+def stream(
+    member: Member, read: Callable[[int, int], bytes], sink: Callable[[bytes], object]
+) -> None:
+    """Pass a member's content to `sink` in small pieces, and check it."""
+    start = member.start(read(member.header, LOCAL_HEADER.size + len(member.raw_name)))
+    end = start + member.stored_size
+    inflater = zlib.decompressobj(-zlib.MAX_WBITS) if member.compressed else None
+    crc32 = size = 0
+    for at in range(start, end, MIB):
+        rest = read(at, min(MIB, end - at))
+        while True:
+            try:
+                piece = inflater.decompress(rest, MIB) if inflater else rest
+            except zlib.error:
+                raise Malformed(f"member {member.name!r} cannot be inflated") from None
+            crc32, size = zlib.crc32(piece, crc32), size + len(piece)
+            if size > member.size:
+                raise Malformed(f"member {member.name!r} is longer than the directory says")
+            sink(piece)
+            rest = inflater.unconsumed_tail if inflater else b""
+            if not inflater or (not rest and len(piece) < MIB):
+                break
+    if size != member.size:
+        raise Malformed(f"member {member.name!r} is shorter than the directory says")
+    member.check(crc32)
+
+
+def check_all(listed: Sequence[Member], read: Callable[[int, int], bytes]) -> None:
+    for member in listed:
+        stream(member, read, len)

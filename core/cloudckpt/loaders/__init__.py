@@ -1,0 +1,1 @@
+"""Byte ranges of an object, read into their final memory."""

@@ -1,0 +1,92 @@
+"""The one value that configures every call."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any
+
+from cloudckpt.location import redact
+
+MIB = 1 << 20
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Options:
+    """How to reach a store and how hard to drive it. The defaults suit most jobs.
+
+    Example::
+
+        options = Options(endpoint="https://minio.example.com", concurrency=32)
+        cloudckpt.torch.save(state, "s3://bucket/state.pt", options=options)
+
+    Args:
+        concurrency: Requests in flight for one transfer.
+        part_size: Bytes in one part of an upload or one range of a download, from 5 MiB.
+            By default about 8 MiB. It grows where an object would need too many parts.
+        retry_deadline: Seconds for which a failing request is tried again.
+        progress: Called as `progress(url, done, total)` with byte counts, from transfer threads.
+            `total` is None while unknown.
+        endpoint: The server's URL, for S3 compatibles, private endpoints and emulators.
+        client: The store's SDK client, or a function without arguments that makes one.
+        region: The S3 region.
+        storage_class: The storage class of new objects.
+        kms_key: The customer-managed key that encrypts new objects.
+        requester_pays: True to accept the charges; on GCS, also the project to bill.
+    """
+
+    concurrency: int = 24
+    part_size: int | None = None
+    retry_deadline: float = 120.0
+    progress: Callable[[str, int, int | None], object] | None = None
+    endpoint: str | None = None
+    client: Any = None
+    region: str | None = None
+    storage_class: str | None = None
+    kms_key: str | None = None
+    requester_pays: bool | str = False
+
+    def __post_init__(self) -> None:
+        if not _within(self.concurrency, int, 1, 1024):
+            raise _invalid("concurrency", self.concurrency, "a whole number from 1 to 1024")
+        if self.part_size is not None and not _within(self.part_size, int, 5 * MIB, 4000 * MIB):
+            raise _invalid("part_size", self.part_size, "a count of bytes from 5 to 4000 MiB")
+        if not _within(self.retry_deadline, (int, float), 0, math.inf):
+            raise _invalid("retry_deadline", self.retry_deadline, "a number of seconds, from 0")
+        if self.progress is not None and not callable(self.progress):
+            raise _invalid("progress", self.progress, "a function of (url, done, total)")
+        if self.endpoint is not None and not str(self.endpoint).startswith(("http://", "https://")):
+            raise _invalid("endpoint", self.endpoint, "a URL that starts with https:// or http://")
+        if self.endpoint is not None and self.client is not None:
+            raise ValueError(
+                "Options got both a client and an endpoint. Set the endpoint on the client."
+            )
+
+    def __repr__(self) -> str:
+        shown = []
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if value != field.default:
+                text = f"<{type(value).__name__}>" if field.name == "client" else repr(value)
+                shown.append(f"{field.name}={redact(text)}")
+        return f"Options({', '.join(shown)})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        from cloudckpt.stores import portable_client
+
+        return {**vars(self), "client": portable_client(self.client)}
+
+
+def or_default(options: Options | None) -> Options:
+    if options is None:
+        return Options()
+    if not isinstance(options, Options):
+        raise TypeError(f"options must be a cloudckpt.Options, got {type(options).__name__}.")
+    return options
+
+
+def _within(value: Any, kinds: type | tuple[type, ...], low: float, high: float) -> bool:
+    return low <= value <= high if issubclass(type(value), kinds) and value is not True else False
+
+
+def _invalid(name: str, value: object, wanted: str) -> ValueError:
+    return ValueError(f"Options.{name} must be {wanted}; got {redact(repr(value))}.")

@@ -1,0 +1,28 @@
+"""State that must not cross a fork or a pickle: clients, threads, locks, buffers."""
+
+import os
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class PerProcess(Generic[T]):
+    """A value that is built on first use, and afresh in every other process.
+
+    A forked child keeps its parent's value referenced but never uses it, so that no finaliser
+    closes a connection that the parent still owns.
+    """
+
+    def __init__(self, build: Callable[[], T]) -> None:
+        self._build = build
+        self._values: dict[int, T] = {}
+
+    def get(self) -> T:
+        pid = os.getpid()
+        if pid not in self._values:
+            self._values.setdefault(pid, self._build())
+        return self._values[pid]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PerProcess, (self._build,)

@@ -1,0 +1,97 @@
+"""Stores, and the choice of one for a location. An SDK is imported when its store is first used."""
+
+import os
+import threading
+from dataclasses import dataclass, field
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+from cloudckpt.extras import require
+from cloudckpt.location import Location
+from cloudckpt.options import Options
+from cloudckpt.process import PerProcess
+from cloudckpt.stores.base import Store
+from cloudckpt.stores.local import LocalStore
+
+
+@dataclass(frozen=True)
+class _Service:
+    module: str
+    """Has `connect(bucket, options)` and `portable(client)`."""
+    client_package: str
+    variables: tuple[str, ...]
+    """Prefixes of the environment variables that its SDK reads."""
+    extra: tuple[str, str] | None = None
+
+
+_SERVICES = {
+    "gs": _Service("gcs", "google.cloud.storage", ("GOOGLE_", "STORAGE_", "API_ENDPOINT_")),
+    "s3": _Service("s3", "botocore", ("AWS_",), ("s3", "boto3")),
+}
+_MAX_CACHED = 32
+
+
+@dataclass
+class _Cache:
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    stores: dict[object, tuple[Store, Options]] = field(default_factory=dict)
+
+
+_cache = PerProcess(_Cache)
+
+
+def check_usable(location: Location, options: Options) -> None:
+    """Raise now what `connect` could only raise later, perhaps in the background."""
+    if location.is_local:
+        return
+    service = _SERVICES[location.scheme]
+    if service.extra:
+        require(service.extra[0], f"Using {location}", service.extra[1])
+    client = options.client
+    if client is not None and not callable(client) and _service_of(client) is not service:
+        raise ValueError(
+            f"Cannot use {location}: Options.client is a {type(client).__module__}."
+            f"{type(client).__name__}. Pass a {service.client_package} client for this store."
+        )
+
+
+def connect(location: Location, options: Options) -> Store:
+    """The store for a bucket. It is kept, with its connections, while nothing it used changes."""
+    if location.is_local:
+        return LocalStore()
+    service = _SERVICES[location.scheme]
+    variables = [name for name in list(os.environ) if name.startswith(service.variables)]
+    key = (
+        location.at(""),
+        id(options.client),
+        (options.endpoint, options.region, options.requester_pays),
+        (options.storage_class, options.kms_key),
+        frozenset((name, os.environ.get(name)) for name in variables),
+    )
+    cache = _cache.get()
+    with cache.lock:
+        # The entry holds the options, so that the client's id is not reused while it is a key.
+        entry = cache.stores.pop(key, None)
+        entry = entry or (_module(service).connect(location.bucket, options), options)
+        cache.stores[key] = entry
+        if len(cache.stores) > _MAX_CACHED:
+            del cache.stores[next(iter(cache.stores))]
+    return entry[0]
+
+
+def portable_client(client: Any) -> Any:
+    """A stand-in that can be pickled. SDK clients cannot, so they become functions."""
+    service = _service_of(client)
+    return client if service is None else _module(service).portable(client)
+
+
+def _service_of(client: Any) -> _Service | None:
+    for service in _SERVICES.values():
+        if any(kind.__module__.startswith(service.client_package) for kind in type(client).__mro__):
+            return service
+    return None
+
+
+def _module(service: _Service) -> ModuleType:
+    return import_module(f"cloudckpt.stores.{service.module}")

@@ -1,0 +1,17 @@
+"""The terms of the request that this thread is making, as set by the retry policy."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Attempt:
+    timeout: float = 60.0
+    """Seconds of silence after which the connection is given up."""
+    check: Callable[[], None] = lambda: None
+    """Called between the pieces of a body. It raises to end the request."""
+
+
+_DEFAULT = Attempt()
+current: ContextVar[Attempt] = ContextVar("cloudckpt_attempt", default=_DEFAULT)

@@ -1,0 +1,112 @@
+"""What a store is: single requests to one bucket, with no retries, threads or waiting."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from cloudckpt.options import MIB
+from cloudckpt.version import __version__
+
+USER_AGENT = f"cloudckpt/{__version__}"
+
+# Metadata keys. Letters and digits only: Azure refuses hyphens, and proxies drop underscores.
+TOKEN_KEY = "cloudckptid"
+CRC32C_KEY = "cloudckptcrc32c"
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_parts: int = 10_000
+    max_part_size: int = 4000 * MIB
+    equal_parts: bool = False
+    """Whether the server insists that every part but the last has one size."""
+
+
+@dataclass(frozen=True)
+class Checksum:
+    algorithm: str
+    value: int
+    or_else: str | None = None
+    """An algorithm that this server may have used under the other's name."""
+
+
+@dataclass(frozen=True)
+class ObjectInfo:
+    """One version of an object. A listing may leave out the fields that have defaults."""
+
+    key: str
+    size: int
+    version: str
+    modified: float
+    checksum: Checksum | None = None
+    token: str | None = None
+    """Names the save that wrote this version, if we wrote it."""
+    gzipped: bool = False
+
+
+@dataclass(frozen=True)
+class Page:
+    objects: list[ObjectInfo]
+    folders: list[str]
+    """Keys of the folders one level down, each ending in a slash."""
+    next: str | None
+
+
+@dataclass(frozen=True)
+class Part:
+    """A stretch of an upload, scattered over memory that holds still until it is sent."""
+
+    number: int
+    offset: int
+    size: int
+    views: Sequence[memoryview]
+    crc32c: int
+    last: bool
+
+
+class Multipart(Protocol):
+    """An unfinished upload. Nothing shows under its name before `complete`."""
+
+    @property
+    def max_concurrency(self) -> int | None:
+        """1 means that parts must arrive in order."""
+
+    def put_part(self, part: Part) -> None:
+        """Sending a part again replaces it."""
+
+    def complete(self, size: int, crc32c: int) -> None: ...
+
+    def abort(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class ServerCopy:
+    """A copy inside the service: run the steps in any order, then `finish` until it is true."""
+
+    finish: Callable[[], bool]
+    steps: Sequence[Callable[[], None]] = ()
+    abort: Callable[[], None] | None = None
+
+
+class Store(Protocol):
+    """Every method raises only `StoreFailure`s, and may be called from any thread."""
+
+    limits: Limits
+
+    def stat(self, key: str) -> ObjectInfo: ...
+
+    def read(self, info: ObjectInfo, start: int, into: Sequence[memoryview]) -> None:
+        """Fill the views, one after the other, from `start` of exactly that version."""
+
+    def put(self, key: str, whole: Part, token: str) -> None: ...
+
+    def begin(self, key: str, token: str) -> Multipart: ...
+
+    def list(self, prefix: str, recursive: bool, page: str | None, limit: int) -> Page:
+        """One page of a folder. `prefix` is empty or ends in a slash."""
+
+    def delete(self, key: str) -> None:
+        """Deleting what is not there succeeds."""
+
+    def begin_copy(self, bucket: str, info: ObjectInfo, key: str, token: str) -> ServerCopy | None:
+        """Copy from `bucket` of the same service. None if the bytes must pass through us."""

@@ -1,0 +1,103 @@
+"""How a request can fail, in terms that are the same for every store.
+
+A failure's text is the cause and the cure. The retry policy decides what to do about it, and
+turns it into the error that the caller sees, with the action and the URL in front.
+"""
+
+from cloudckpt.errors import (
+    BucketNotFoundError,
+    CheckpointError,
+    CorruptCheckpointError,
+    DiskError,
+    ObjectChangedError,
+)
+
+
+class StoreFailure(Exception):
+    """Trying again would not help."""
+
+    public: type[Exception] = CheckpointError
+
+    def as_public(self, message: str) -> Exception:
+        return self.public(message)
+
+
+class Transient(StoreFailure):
+    """Worth trying again. The server may or may not have acted."""
+
+
+class Damaged(Transient):
+    """The bytes that the server received are not the ones that were sent."""
+
+    public = CorruptCheckpointError
+
+
+class Denied(StoreFailure):
+    public = PermissionError
+
+
+class Expired(Denied):
+    """The store has renewed its credentials, so one more try may succeed."""
+
+
+class Missing(StoreFailure):
+    public = FileNotFoundError
+
+    def __init__(self, text: str = "it does not exist. Check the name.") -> None:
+        super().__init__(text)
+
+
+class MissingBucket(StoreFailure):
+    public = BucketNotFoundError
+
+    def __init__(self, bucket: str) -> None:
+        super().__init__(f"the bucket {bucket!r} does not exist. Check its name, or create it.")
+
+
+class Changed(StoreFailure):
+    public = ObjectChangedError
+
+    def __init__(self) -> None:
+        super().__init__("it was replaced or removed while being read. Open it again.")
+
+
+class UploadGone(StoreFailure):
+    """Also what some servers answer when an upload that succeeded is completed again."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "the server no longer has the unfinished upload. Save again, and check that no "
+            "clean-up job or second writer is at work on this name."
+        )
+
+
+class Invalid(StoreFailure):
+    public = ValueError
+
+
+class DiskFailure(StoreFailure):
+    def __init__(self, code: int, text: str) -> None:
+        super().__init__(text)
+        self.code = code
+
+    def as_public(self, message: str) -> Exception:
+        error = OSError(self.code, message)
+        return DiskError(self.code, message) if type(error) is OSError else error
+
+
+def denied(operation: str, answer: str, permission: str) -> Denied:
+    return Denied(
+        f"access was denied for {operation} ({answer}). "
+        f"Check the credentials, and grant them {permission}."
+    )
+
+
+def by_status(status: int, answer: str) -> StoreFailure:
+    """The failure for an HTTP status that the store has no better reading of."""
+    if status in (408, 429) or (status >= 500 and status not in (501, 505, 507)):
+        return Transient(f"the server answered {answer}")
+    if status == 507:
+        return StoreFailure(f"the server's disk is full ({answer}). Free some space there.")
+    return StoreFailure(
+        f"the server refused the request ({answer}). Check the URL and the options."
+    )

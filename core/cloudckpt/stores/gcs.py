@@ -1,0 +1,205 @@
+"""Google Cloud Storage: the JSON API, and the XML API for parallel uploads."""
+
+import json
+import warnings
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+from urllib.parse import quote
+
+from cloudckpt.options import Options
+from cloudckpt.stores import failures, http
+from cloudckpt.stores.base import TOKEN_KEY, Limits, Multipart, ObjectInfo, Page, Part, ServerCopy
+from cloudckpt.stores.gcs_session import Session, parsed, portable, xml_field
+from cloudckpt.stores.gcs_uploads import Resumable, XmlMultipart
+
+__all__ = ["connect", "portable"]
+
+_BINARY = "application/octet-stream"
+_NO_MULTIPART = (400, 403, 404, 405, 501)
+
+
+class GcsStore:
+    limits = Limits()
+
+    def __init__(self, bucket: str, options: Options) -> None:
+        self._bucket = bucket
+        self._options = options
+        self._session = Session(bucket, options)
+        self._api = f"{self._session.endpoint}/storage/v1"
+        self._upload_url = f"{self._session.endpoint}/upload/storage/v1/b/{bucket}/o"
+        self._warned = False
+
+    def stat(self, key: str) -> ObjectInfo:
+        response = self._session.request("objects.get", "GET", self._api + self._path(key))
+        info: ObjectInfo = parsed(response, lambda body: _info({**body, "name": key}))
+        return info
+
+    def read(self, info: ObjectInfo, start: int, into: Sequence[memoryview]) -> None:
+        try:
+            response = self._session.request(
+                "objects.get",
+                "GET",
+                f"{self._session.endpoint}/download/storage/v1{self._path(info.key)}",
+                params={"alt": "media", "generation": info.version},
+                # Unless gzip is accepted, GCS inflates a gzip-encoded object and ignores Range.
+                headers={
+                    "Range": http.range_header(start, into),
+                    "Accept-Encoding": "gzip" if info.gzipped else "identity",
+                },
+                stream=True,
+            )
+        except failures.Missing:
+            raise failures.Changed from None
+        if response.headers.get("x-goog-generation", info.version) != info.version:
+            response.close()
+            raise failures.Changed
+        http.receive(response.raw, response.status_code, response.headers, info, start, into)
+
+    def put(self, key: str, whole: Part, token: str) -> None:
+        crc32c = http.encode_crc32c(whole.crc32c)
+        resource = json.dumps({**self._resource(key, token), "crc32c": crc32c})
+        # The token is random, so it cannot occur in the data and serves as the boundary.
+        before = (
+            f"--{token}\r\nContent-Type: application/json; charset=UTF-8\r\n\r\n{resource}\r\n"
+            f"--{token}\r\nContent-Type: {_BINARY}\r\n\r\n"
+        )
+        after = f"\r\n--{token}--"
+        response = self._session.request(
+            "objects.insert",
+            "POST",
+            self._upload_url,
+            # With the name in the URL too, damage to the body cannot store it under another.
+            params={"uploadType": "multipart", "name": key, **self._kms("kmsKeyName")},
+            headers={"Content-Type": f"multipart/related; boundary={token}"},
+            data=http.Body([memoryview(before.encode()), *whole.views, memoryview(after.encode())]),
+        )
+        if parsed(response, lambda body: body.get("crc32c", crc32c)) != crc32c:
+            raise failures.Damaged("the upload was damaged on its way")
+
+    def begin(self, key: str, token: str) -> Multipart:
+        url = f"{self._session.endpoint}/{self._bucket}/{_quoted(key)}"
+        headers = {"Content-Type": _BINARY, f"x-goog-meta-{TOKEN_KEY}": token}
+        headers |= self._kms("x-goog-encryption-kms-key-name")
+        if self._options.storage_class:
+            headers["x-goog-storage-class"] = self._options.storage_class
+        response = self._session.request(
+            "multipartUploads.create",
+            "POST",
+            f"{url}?uploads",
+            headers=headers,
+            accept=_NO_MULTIPART,
+        )
+        if response.status_code in _NO_MULTIPART:
+            return self._begin_resumable(key, token, response.status_code)
+        upload_id = xml_field(response.text, "UploadId")
+        if not upload_id:
+            raise failures.Transient("the server's reply could not be understood")
+        return XmlMultipart(self._session, url, upload_id)
+
+    def list(self, prefix: str, recursive: bool, page: str | None, limit: int) -> Page:
+        response = self._session.request(
+            "objects.list",
+            "GET",
+            f"{self._api}/b/{self._bucket}/o",
+            params={
+                "prefix": prefix,
+                "delimiter": None if recursive else "/",
+                "pageToken": page,
+                "maxResults": limit,
+            },
+        )
+        found: Page = parsed(response, _page)
+        return found
+
+    def delete(self, key: str) -> None:
+        try:
+            self._session.request("objects.delete", "DELETE", self._api + self._path(key))
+        except failures.Missing:
+            return
+
+    def begin_copy(self, bucket: str, info: ObjectInfo, key: str, token: str) -> ServerCopy:
+        url = f"{self._api}/b/{bucket}/o/{_quoted(info.key)}/rewriteTo{self._path(key)}"
+        params = {"sourceGeneration": info.version, **self._kms("destinationKmsKeyName")}
+        resource = self._resource(key, token)
+        if info.gzipped:
+            resource["contentEncoding"] = "gzip"
+
+        def rewrite() -> bool:
+            try:
+                response = self._session.request(
+                    "objects.rewrite", "POST", url, params=params, json=resource
+                )
+            except failures.Missing:
+                raise failures.Changed from None
+            if parsed(response, lambda body: body["done"]):
+                return True
+            params["rewriteToken"] = parsed(response, lambda body: body["rewriteToken"])
+            return False
+
+        return ServerCopy(rewrite)
+
+    def _begin_resumable(self, key: str, token: str, refusal: int) -> Resumable:
+        response = self._session.request(
+            "objects.insert",
+            "POST",
+            self._upload_url,
+            params={"uploadType": "resumable", **self._kms("kmsKeyName")},
+            headers={"X-Upload-Content-Type": _BINARY},
+            json=self._resource(key, token),
+        )
+        if "Location" not in response.headers:
+            raise failures.Transient("the server's reply could not be understood")
+        if not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"gs://{self._bucket} refused a multipart upload (HTTP {refusal}), so uploads use "
+                "one resumable stream, which is slower. Grant storage.multipartUploads.create "
+                "and storage.multipartUploads.abort to upload in parallel.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        return Resumable(self._session, response.headers["Location"])
+
+    def _path(self, key: str) -> str:
+        return f"/b/{self._bucket}/o/{_quoted(key)}"
+
+    def _resource(self, key: str, token: str) -> dict[str, Any]:
+        _quoted(key)
+        resource = {"name": key, "contentType": _BINARY, "metadata": {TOKEN_KEY: token}}
+        if self._options.storage_class:
+            resource["storageClass"] = self._options.storage_class
+        return resource
+
+    def _kms(self, name: str) -> dict[str, str]:
+        return {name: self._options.kms_key} if self._options.kms_key else {}
+
+
+connect = GcsStore
+
+
+def _quoted(key: str) -> str:
+    if key in (".", "..") or "\r" in key or "\n" in key or len(key.encode()) > 1024:
+        raise failures.Invalid(
+            "GCS allows no name that is `.` or `..`, holds a line break or exceeds 1024 bytes. "
+            "Choose another."
+        )
+    # Slashes are escaped too, or HTTP libraries would resolve `a/../b` to another object.
+    return quote(key, safe="")
+
+
+def _info(resource: dict[str, Any]) -> ObjectInfo:
+    return ObjectInfo(
+        key=resource["name"],
+        size=int(resource["size"]),
+        version=str(int(resource["generation"])),
+        modified=datetime.fromisoformat(resource["timeCreated"]).timestamp(),
+        checksum=http.decode_checksum("crc32c", resource.get("crc32c")),
+        token=(resource.get("metadata") or {}).get(TOKEN_KEY),
+        gzipped=resource.get("contentEncoding") == "gzip",
+    )
+
+
+def _page(body: dict[str, Any]) -> Page:
+    objects = [_info(resource) for resource in body.get("items", ())]
+    return Page(objects, list(body.get("prefixes", ())), body.get("nextPageToken"))

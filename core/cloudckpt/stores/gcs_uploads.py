@@ -1,0 +1,127 @@
+"""The two ways of uploading a large object to GCS."""
+
+import re
+from typing import Any
+from xml.sax.saxutils import escape
+
+from cloudckpt.errors import CorruptCheckpointError
+from cloudckpt.stores import failures
+from cloudckpt.stores.base import Part
+from cloudckpt.stores.gcs_session import Session, parsed, xml_field
+from cloudckpt.stores.http import Body, encode_crc32c
+
+
+class WrongTotal(failures.StoreFailure):
+    public = CorruptCheckpointError
+
+    def __init__(self) -> None:
+        super().__init__("the stored object's CRC32C is not that of the bytes sent. Save it again.")
+
+
+class XmlMultipart:
+    """Parallel parts. The service checks each against its CRC32C."""
+
+    max_concurrency = None
+
+    def __init__(self, session: Session, url: str, upload_id: str) -> None:
+        self._session = session
+        self._url = url
+        self._params = {"uploadId": upload_id}
+        self._etags: dict[int, str] = {}
+
+    def put_part(self, part: Part) -> None:
+        response = self._session.request(
+            "multipartUploads.create",
+            "PUT",
+            self._url,
+            params={**self._params, "partNumber": part.number},
+            headers=_hash_header(part.crc32c),
+            data=Body(part.views),
+        )
+        if _contradicts(response, part.crc32c) or "ETag" not in response.headers:
+            raise failures.Damaged("a part was damaged on its way")
+        self._etags[part.number] = response.headers["ETag"]
+
+    def complete(self, size: int, crc32c: int) -> None:
+        parts = "".join(
+            f"<Part><PartNumber>{number}</PartNumber><ETag>{escape(etag)}</ETag></Part>"
+            for number, etag in sorted(self._etags.items())
+        )
+        response = self._session.request(
+            "multipartUploads.create",
+            "POST",
+            self._url,
+            params=self._params,
+            headers={"Content-Type": "application/xml"},
+            data=f"<CompleteMultipartUpload>{parts}</CompleteMultipartUpload>".encode(),
+        )
+        if "<CompleteMultipartUploadResult" not in response.text:
+            code = xml_field(response.text, "Code")
+            raise failures.Transient(f"the server did not confirm the commit ({code})")
+        if _contradicts(response, crc32c):
+            raise WrongTotal
+
+    def abort(self) -> None:
+        self._session.request(
+            "multipartUploads.abort", "DELETE", self._url, params=self._params, accept=(404,)
+        )
+
+
+class Resumable:
+    """One stream. Its last chunk commits, so that one is held back for `complete`."""
+
+    max_concurrency = 1
+
+    def __init__(self, session: Session, url: str) -> None:
+        self._session = session
+        self._url = url
+        self._last: Part | None = None
+
+    def put_part(self, part: Part) -> None:
+        if part.last:
+            self._last = part
+            return
+        # The service skips bytes that it already holds, so a part can be sent again whole.
+        held = re.fullmatch(r"bytes=0-(\d+)", self._send(part, "*", {}).headers.get("Range", ""))
+        if not held or int(held[1]) + 1 < part.offset + part.size:
+            raise failures.Transient("the server kept only some of a part")
+
+    def complete(self, size: int, crc32c: int) -> None:
+        assert self._last is not None
+        response = self._send(self._last, str(size), _hash_header(crc32c))
+        if response.status_code == 308:
+            raise failures.Transient("the server kept only some of the last part")
+        if parsed(response, lambda body: body.get("crc32c")) not in (None, encode_crc32c(crc32c)):
+            raise WrongTotal
+
+    def abort(self) -> None:
+        # 499 confirms it. An endpoint that cannot cancel lets the session expire, unbilled.
+        accept = (404, 405, 410, 499, 501)
+        self._session.request("objects.insert", "DELETE", self._url, accept=accept)
+
+    def _send(self, part: Part, total: str, headers: dict[str, str]) -> Any:
+        span = f"bytes {part.offset}-{part.offset + part.size - 1}/{total}"
+        try:
+            response = self._session.request(
+                "objects.insert",
+                "PUT",
+                self._url,
+                headers={**headers, "Content-Range": span},
+                data=Body(part.views),
+                accept=(308, 404, 410),
+            )
+        except failures.Damaged as failure:
+            # Earlier chunks cannot be replaced, so sending this one again cannot mend it.
+            raise failures.StoreFailure(f"{failure}. Save it again.") from None
+        if response.status_code in (404, 410):
+            raise failures.UploadGone
+        return response
+
+
+def _hash_header(crc32c: int) -> dict[str, str]:
+    return {"x-goog-hash": f"crc32c={encode_crc32c(crc32c)}"}
+
+
+def _contradicts(response: Any, crc32c: int) -> bool:
+    theirs = re.search(r"crc32c=([^,\s]+)", response.headers.get("x-goog-hash", ""))
+    return theirs is not None and theirs[1] != encode_crc32c(crc32c)

@@ -1,0 +1,218 @@
+"""A file system as a store. Files are written aside, synced, and renamed into place."""
+
+import contextlib
+import errno
+import os
+import secrets
+import shutil
+import stat
+from collections.abc import Callable, Iterator, Sequence
+
+from cloudckpt import libc
+from cloudckpt.stores.base import Limits, ObjectInfo, Page, Part
+from cloudckpt.stores.failures import Changed, DiskFailure, Invalid, Missing
+
+TEMPORARY_SUFFIX = ".cloudckpt-tmp"
+
+_MAX_VECTOR = 512
+_CURES = {
+    errno.ENOSPC: "The disk is full: free some space or choose another place.",
+    errno.EDQUOT: "The disk quota is used up: free some space or choose another place.",
+    errno.EFBIG: "Raise the limit on file sizes or choose another place.",
+    errno.EACCES: "Give this user access to the folder.",
+    errno.EPERM: "Give this user access to the folder.",
+    errno.EROFS: "Choose a place that can be written.",
+    errno.EISDIR: "Name a file, not a folder.",
+}
+
+
+@contextlib.contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        code = error.errno or errno.EIO
+        cure = _CURES.get(code, "Check the path and the disk.")
+        raise DiskFailure(code, f"{os.strerror(code).lower()}. {cure}") from None
+
+
+class LocalStore:
+    limits = Limits(max_parts=1 << 40)
+
+    @_translated()
+    def stat(self, key: str) -> ObjectInfo:
+        try:
+            status = os.stat(key)
+        except (FileNotFoundError, NotADirectoryError):
+            raise Missing from None
+        if not stat.S_ISREG(status.st_mode):
+            raise Missing("it is not a regular file. Name a file.")
+        return _info(key, status)
+
+    @_translated()
+    def read(self, info: ObjectInfo, start: int, into: Sequence[memoryview]) -> None:
+        try:
+            descriptor = os.open(info.key, os.O_RDONLY)
+        except FileNotFoundError:
+            raise Changed from None
+        try:
+            whole = _move_all(os.preadv, descriptor, into, start)
+            if not whole or _info(info.key, os.fstat(descriptor)).version != info.version:
+                raise Changed
+        finally:
+            os.close(descriptor)
+
+    def put(self, key: str, whole: Part, token: str) -> None:
+        upload = self.begin(key, token)
+        try:
+            upload.put_part(whole)
+            upload.complete(whole.size, whole.crc32c)
+        except BaseException:
+            upload.abort()
+            raise
+
+    @_translated()
+    def begin(self, key: str, token: str) -> "_FileAside":
+        return _FileAside(key, token)
+
+    @_translated()
+    def list(self, prefix: str, recursive: bool, page: str | None, limit: int) -> Page:
+        found = Page([], [], None)
+        _scan(prefix, recursive, found, frozenset())
+        return found
+
+    @_translated()
+    def delete(self, key: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(key)
+
+    def begin_copy(self, bucket: str, info: ObjectInfo, key: str, token: str) -> None:
+        return None
+
+
+class _FileAside:
+    max_concurrency = 4
+
+    def __init__(self, path: str, token: str) -> None:
+        self._path = path
+        self._folder = os.path.dirname(path)
+        self._aside = os.path.join(self._folder, f".{token}{TEMPORARY_SUFFIX}")
+        mode = _mode_to_keep(path)
+        _make_folders(self._folder)
+        self._file = open(self._aside, "xb", buffering=0)  # noqa: SIM115
+        if mode is not None:
+            with contextlib.suppress(OSError):  # Some network mounts have no modes.
+                os.fchmod(self._file.fileno(), mode)
+
+    @_translated()
+    def put_part(self, part: Part) -> None:
+        if not _move_all(os.pwritev, self._file.fileno(), part.views, part.offset):
+            raise OSError(errno.ENOSPC, "short write")
+        libc.start_writeback(self._file.fileno(), part.offset, part.size)
+
+    @_translated()
+    def complete(self, size: int, crc32c: int) -> None:
+        os.fsync(self._file.fileno())
+        self._file.close()
+        os.replace(self._aside, self._path)
+        _sync_folder(self._folder)
+
+    @_translated()
+    def abort(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self._aside)
+        self._file.close()
+
+
+def replace_with_link(link: str, target: str) -> None:
+    """Make `link` lead to `target` in one step. Where links are not supported, it is a copy."""
+    folder = os.path.dirname(link)
+    aside = os.path.join(folder, f".{secrets.token_hex(16)}{TEMPORARY_SUFFIX}")
+    try:
+        os.symlink(os.path.relpath(target, folder), aside)
+    except OSError:
+        shutil.copy(target, aside)
+    os.replace(aside, link)
+    _sync_folder(folder)
+
+
+def _move_all(
+    call: Callable[[int, list[memoryview], int], int],
+    descriptor: int,
+    views: Sequence[memoryview],
+    offset: int,
+) -> bool:
+    """Repeat `preadv` or `pwritev` over short counts. False if the file ended first."""
+    rest = [view for view in views if view]
+    first = 0
+    while first < len(rest):
+        count = call(descriptor, rest[first : first + _MAX_VECTOR], offset)
+        if not count:
+            return False
+        offset += count
+        while count and count >= len(rest[first]):
+            count -= len(rest[first])
+            first += 1
+        if count:
+            rest[first] = rest[first][count:]
+    return True
+
+
+def _info(path: str, status: os.stat_result) -> ObjectInfo:
+    version = f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
+    return ObjectInfo(path, status.st_size, version, status.st_mtime)
+
+
+def _scan(prefix: str, recursive: bool, found: Page, above: frozenset[tuple[int, int]]) -> None:
+    try:
+        status = os.stat(prefix)
+        names = sorted(os.listdir(prefix))
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    identity = (status.st_dev, status.st_ino)
+    if identity in above:  # A link that leads back up.
+        return
+    for name in names:
+        try:
+            status = os.stat(prefix + name)
+        except FileNotFoundError:
+            continue
+        if stat.S_ISDIR(status.st_mode) and recursive:
+            _scan(f"{prefix}{name}/", recursive, found, above | {identity})
+        elif stat.S_ISDIR(status.st_mode):
+            found.folders.append(f"{prefix}{name}/")
+        elif stat.S_ISREG(status.st_mode) and not name.endswith(TEMPORARY_SUFFIX):
+            found.objects.append(_info(prefix + name, status))
+
+
+def _mode_to_keep(path: str) -> int | None:
+    try:
+        mode = os.lstat(path).st_mode
+    except FileNotFoundError:
+        return None
+    if stat.S_ISDIR(mode):
+        raise OSError(errno.EISDIR, path)
+    if not stat.S_ISREG(mode) and not stat.S_ISLNK(mode):
+        raise Invalid("it is a device, pipe or socket. Name a regular file.")
+    return stat.S_IMODE(mode) if stat.S_ISREG(mode) else None
+
+
+def _make_folders(folder: str) -> None:
+    if not os.path.isdir(folder):
+        parent = os.path.dirname(folder)
+        _make_folders(parent)
+        os.makedirs(folder, exist_ok=True)
+        _sync_folder(parent)
+
+
+def _sync_folder(folder: str) -> None:
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        # Some network mounts cannot sync a folder, and a drop folder cannot be opened.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
+            raise

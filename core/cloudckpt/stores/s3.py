@@ -1,0 +1,149 @@
+"""Amazon S3 and the servers that speak its protocol."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+from urllib.parse import urlsplit
+
+from cloudckpt.options import MIB, Options
+from cloudckpt.stores import failures, http
+from cloudckpt.stores.base import (
+    CRC32C_KEY,
+    TOKEN_KEY,
+    Checksum,
+    Limits,
+    ObjectInfo,
+    Page,
+    Part,
+    ServerCopy,
+)
+from cloudckpt.stores.s3_client import Client, Rejected, portable, understood
+from cloudckpt.stores.s3_uploads import Dialect, S3Multipart, checks_checksums
+
+__all__ = ["connect", "portable"]
+
+COPY_PART_SIZE = 512 * MIB
+
+
+class S3Store:
+    def __init__(self, bucket: str, options: Options) -> None:
+        self._client = Client(bucket, options)
+        self._dialect = Dialect(self._client)
+        host = urlsplit(self._client.endpoint).hostname or ""
+        self.limits = Limits(equal_parts=host.endswith(".r2.cloudflarestorage.com"))
+        self._settings: dict[str, str] = {}
+        if options.storage_class:
+            self._settings["StorageClass"] = options.storage_class
+        if options.kms_key:
+            self._settings |= {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": options.kms_key}
+
+    def stat(self, key: str) -> ObjectInfo:
+        try:
+            mode = {"ChecksumMode": "ENABLED"}
+            reply, _ = self._dialect.call("head_object", mode, lambda: {"Key": key})
+        except Rejected:
+            # A reply to HEAD has no body. A GET says why, and renews credentials that expired.
+            self._client.call("get_object", Key=key, Range="bytes=0-0")["Body"].close()
+            raise
+        metadata = {name.lower(): value for name, value in reply.get("Metadata", {}).items()}
+        with understood():
+            return ObjectInfo(
+                key=key,
+                size=reply["ContentLength"],
+                version=reply["ETag"],
+                modified=reply["LastModified"].timestamp(),
+                checksum=http.decode_checksum("crc32c", metadata.get(CRC32C_KEY))
+                or _whole_checksum(reply),
+                token=metadata.get(TOKEN_KEY),
+                gzipped=reply.get("ContentEncoding") == "gzip",
+            )
+
+    def read(self, info: ObjectInfo, start: int, into: Sequence[memoryview]) -> None:
+        span = http.range_header(start, into)
+        try:
+            reply = self._client.call("get_object", Key=info.key, Range=span, IfMatch=info.version)
+        except failures.Missing:
+            raise failures.Changed from None
+        raw, meta = reply["Body"]._raw_stream, reply["ResponseMetadata"]
+        if reply.get("ETag", info.version).strip('"') != info.version.strip('"'):
+            raw.close()
+            raise failures.Changed
+        http.receive(raw, meta["HTTPStatusCode"], meta["HTTPHeaders"], info, start, into)
+
+    def put(self, key: str, whole: Part, token: str) -> None:
+        metadata = {TOKEN_KEY: token, CRC32C_KEY: http.encode_crc32c(whole.crc32c)}
+        self._dialect.put(whole, {"Key": key, "Metadata": metadata, **self._settings})
+
+    def begin(self, key: str, token: str) -> S3Multipart:
+        params = {"Key": key, "Metadata": {TOKEN_KEY: token}, **self._settings}
+        return S3Multipart(self._dialect, params, checksums=True)
+
+    def list(self, prefix: str, recursive: bool, page: str | None, limit: int) -> Page:
+        params = {} if recursive else {"Delimiter": "/"}
+        if page:
+            params["ContinuationToken"] = page
+        reply = self._client.call("list_objects_v2", Prefix=prefix, MaxKeys=limit, **params)
+        with understood():
+            return Page(
+                [_listed(item) for item in reply.get("Contents", ())],
+                [item["Prefix"] for item in reply.get("CommonPrefixes", ())],
+                reply["NextContinuationToken"] if reply["IsTruncated"] else None,
+            )
+
+    def delete(self, key: str) -> None:
+        with contextlib.suppress(failures.Missing):
+            self._client.call("delete_object", Key=key)
+
+    def begin_copy(self, bucket: str, info: ObjectInfo, key: str, token: str) -> ServerCopy:
+        metadata = {TOKEN_KEY: token}
+        if info.checksum and info.checksum.algorithm == "crc32c" and not info.checksum.or_else:
+            metadata[CRC32C_KEY] = http.encode_crc32c(info.checksum.value)
+        target = {"Key": key, "Metadata": metadata, **self._settings}
+        if info.gzipped:
+            target["ContentEncoding"] = "gzip"
+        source = {
+            "CopySource": {"Bucket": bucket, "Key": info.key},
+            "CopySourceIfMatch": info.version,
+        }
+        if info.size <= COPY_PART_SIZE:
+            return ServerCopy(functools.partial(self._copy_whole, source, target))
+        upload = S3Multipart(self._dialect, target, checksums=False)
+        size = max(COPY_PART_SIZE, -(-info.size // self.limits.max_parts))
+        steps = [
+            functools.partial(upload.copy_part, number, source, start, min(start + size, info.size))
+            for number, start in enumerate(range(0, info.size, size), 1)
+        ]
+
+        def finish() -> bool:
+            upload.complete(info.size, 0)
+            return True
+
+        return ServerCopy(finish, steps, upload.abort)
+
+    def _copy_whole(self, source: dict[str, Any], target: dict[str, Any]) -> bool:
+        reply = self._client.call("copy_object", MetadataDirective="REPLACE", **source, **target)
+        if "ETag" not in reply.get("CopyObjectResult", {}):
+            raise failures.Transient("the server did not confirm the copy")
+        return True
+
+
+connect = S3Store
+
+
+def _listed(item: dict[str, Any]) -> ObjectInfo:
+    return ObjectInfo(item["Key"], item["Size"], item["ETag"], item["LastModified"].timestamp())
+
+
+def _whole_checksum(reply: dict[str, Any]) -> Checksum | None:
+    """A multipart object's checksum is one of checksums, unless the server says otherwise."""
+    kind = reply.get("ChecksumType", "COMPOSITE" if "-" in reply["ETag"] else "FULL_OBJECT")
+    found = (
+        http.decode_checksum(algorithm, reply.get(f"Checksum{algorithm.upper()}"))
+        for algorithm in ("crc32c", "crc64nvme", "crc32")
+    )
+    checksum = next(filter(None, found), None) if kind == "FULL_OBJECT" else None
+    if checksum and checksum.algorithm == "crc32c" and not checks_checksums(reply):
+        return replace(checksum, or_else="crc32")  # moto does, unless it has an optional package.
+    return checksum

@@ -1,0 +1,1 @@
+"""Moving bytes: parts, threads, retries and checksums, written once for every store."""

@@ -1,0 +1,105 @@
+"""CRCs of pieces, joined into the CRC of the whole. Every function here releases the GIL."""
+
+import bisect
+import threading
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from awscrt import checksums
+
+
+@dataclass(frozen=True)
+class Crc:
+    update: Callable[[memoryview, int], int]
+    combine: Callable[[int, int, int], int]
+    """Takes the CRCs of two neighbouring pieces and the size of the second."""
+
+    def of(self, views: Iterable[memoryview]) -> int:
+        value = 0
+        for view in views:
+            value = self.update(view, value)
+        return value
+
+    def joined(self, pieces: Iterable[tuple[int, int]]) -> int:
+        """The CRC of the whole, from each piece's CRC and size."""
+        value = 0
+        for crc, size in pieces:
+            value = self.combine(value, crc, size)
+        return value
+
+
+CRC32 = Crc(zlib.crc32, checksums.combine_crc32)
+CRC32C = Crc(checksums.crc32c, checksums.combine_crc32c)
+ALGORITHMS = {
+    "crc32": CRC32,
+    "crc32c": CRC32C,
+    "crc64nvme": Crc(checksums.crc64nvme, checksums.combine_crc64nvme),
+}
+
+_MAX_ISLANDS = 65_536
+
+
+class Coverage:
+    """Works out an object's CRC from reads that come in any order, and may overlap."""
+
+    def __init__(self, crc: Crc, size: int) -> None:
+        self._crc = crc
+        self._size = size
+        self._lock = threading.Lock()
+        self._islands: list[tuple[int, int, int]] = []  # Start, end and CRC, in order.
+
+    @property
+    def total(self) -> int | None:
+        """The CRC, once every byte has been seen."""
+        with self._lock:
+            if self._islands and self._islands[0][:2] == (0, self._size):
+                return self._islands[0][2]
+        return None
+
+    def gaps(self) -> list[tuple[int, int]]:
+        with self._lock:
+            return list(self._gaps(0, self._size))
+
+    def add(self, start: int, views: Sequence[memoryview]) -> None:
+        end = start + sum(map(len, views))
+        whole = self._crc.of(views)
+        with self._lock:
+            for low, high in list(self._gaps(start, end)):
+                untouched = (low, high) == (start, end)
+                crc = whole if untouched else self._crc.of(cut(views, low - start, high - start))
+                self._insert(low, high, crc)
+
+    def _gaps(self, start: int, end: int) -> Iterator[tuple[int, int]]:
+        index = bisect.bisect(self._islands, start, key=lambda island: island[1])
+        while start < end and index < len(self._islands) and self._islands[index][0] < end:
+            if start < self._islands[index][0]:
+                yield start, self._islands[index][0]
+            start = self._islands[index][1]
+            index += 1
+        if start < end:
+            yield start, end
+
+    def _insert(self, start: int, end: int, crc: int) -> None:
+        first = last = bisect.bisect(self._islands, (start,))
+        if first and self._islands[first - 1][1] == start:
+            first -= 1
+            crc = self._crc.combine(self._islands[first][2], crc, end - start)
+            start = self._islands[first][0]
+        if last < len(self._islands) and self._islands[last][0] == end:
+            _, beyond, following = self._islands[last]
+            crc, end = self._crc.combine(crc, following, beyond - end), beyond
+            last += 1
+        # Endless random reads must not use endless memory.
+        if first < last or len(self._islands) < _MAX_ISLANDS:
+            self._islands[first:last] = [(start, end, crc)]
+
+
+def cut(views: Iterable[memoryview], start: int, end: int) -> Iterator[memoryview]:
+    """Slice a run of views as if it were one."""
+    for view in views:
+        if end <= 0:
+            return
+        if start < len(view):
+            yield view[max(start, 0) : end]
+        start, end = start - len(view), end - len(view)

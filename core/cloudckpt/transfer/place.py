@@ -1,0 +1,187 @@
+"""A location with its options: the handle through which everything above makes requests."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from cloudckpt import stores
+from cloudckpt.errors import BucketNotFoundError
+from cloudckpt.location import Location, Url, parse
+from cloudckpt.options import Options, or_default
+from cloudckpt.process import PerProcess
+from cloudckpt.stores import failures
+from cloudckpt.stores.base import ObjectInfo, Page, Store
+from cloudckpt.transfer import tasks
+from cloudckpt.transfer.retry import Policy
+
+T = TypeVar("T")
+
+log = logging.getLogger("cloudckpt")
+
+PAGE_SIZE = 1000
+_COMMIT_PATIENCE = 4
+_CLEAN_UP_DEADLINE = 8.0
+
+
+class Place:
+    def __init__(self, location: Location, options: Options) -> None:
+        self.location = location
+        self.options = options
+        self._store: PerProcess[Store] = PerProcess(lambda: stores.connect(location, options))
+
+    @classmethod
+    def of(cls, url: Url, options: Options | None) -> "Place":
+        place = cls(parse(url), or_default(options))
+        stores.check_usable(place.location, place.options)
+        return place
+
+    def __str__(self) -> str:
+        return str(self.location)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Place, (self.location, self.options)
+
+    @property
+    def key(self) -> str:
+        return self.location.key
+
+    def at(self, key: str) -> "Place":
+        """Another key of the same bucket."""
+        other = Place(self.location.at(key), self.options)
+        other._store = self._store
+        return other
+
+    def tuned(self, **changes: Any) -> "Place":
+        """The same place, with other values for options that do not concern the connection."""
+        other = self.at(self.key)
+        other.options = replace(self.options, **changes)
+        return other
+
+    def call(
+        self, verb: str, request: Callable[[Store], T], *, size: int = 0, patience: float = 1
+    ) -> T:
+        policy = Policy(f"{verb} {self}", self.options.retry_deadline, size, patience)
+        return policy.run(lambda: request(self._store.get()))
+
+    def require_object_name(self) -> None:
+        if not self.key or self.key.endswith("/"):
+            raise ValueError(f"Cannot use {self}: it names a folder. Add a file name.")
+
+    def find(self) -> ObjectInfo | None:
+        """The object, or None if it is certainly not there. A denial is an error."""
+        if not self.key or self.key.endswith("/"):
+            return None
+
+        def look(store: Store) -> ObjectInfo | None:
+            with contextlib.suppress(failures.Missing):
+                return store.stat(self.key)
+            return None
+
+        return self.call("read", look)
+
+    def stat(self) -> ObjectInfo:
+        info = self.find()
+        if info is None:
+            raise self.absence()
+        return info
+
+    def absence(self) -> OSError:
+        """Why no object is here. A listing tells what a reply to HEAD cannot."""
+        try:
+            if self.is_folder():
+                return IsADirectoryError(f"Cannot read {self}: it is a folder. Name a file in it.")
+        except PermissionError:
+            pass
+        except BucketNotFoundError:
+            cause = failures.MissingBucket(self.location.bucket)
+            return BucketNotFoundError(f"Cannot read {self}: {cause}")
+        return FileNotFoundError(f"Cannot read {self}: {failures.Missing()}")
+
+    def is_folder(self) -> bool:
+        return any(page.objects or page.folders for page in self.pages(limit=1))
+
+    def pages(self, *, recursive: bool = False, limit: int | None = None) -> Iterator[Page]:
+        """The contents of this folder. A page may be short, even empty, without being the last."""
+        prefix, following = self.location.prefix, None
+
+        def fetch(store: Store) -> Page:
+            return store.list(prefix, recursive, following, limit or PAGE_SIZE)
+
+        while True:
+            page = self.call("list", fetch)
+            yield page
+            if not page.next:
+                return
+            following = page.next
+
+    def walk(self) -> list[ObjectInfo]:
+        """Every object below this folder, by key, without other tools' folder markers."""
+        found = (info for page in self.pages(recursive=True) for info in page.objects)
+        return sorted((info for info in found if not info.key.endswith("/")), key=lambda i: i.key)
+
+    def delete(self) -> None:
+        self.call("remove", lambda store: store.delete(self.key))
+
+    def commit(self, verb: str, token: str, request: Callable[[Store], T]) -> T | None:
+        """Make a request that publishes an object which carries `token`.
+
+        After an unclear outcome, the object's token says whether the server acted. If it did,
+        the result is None.
+        """
+        unclear = False
+
+        def landed(store: Store) -> bool:
+            # Credentials that may only write cannot look. Asking again then has to do.
+            with contextlib.suppress(failures.Missing, failures.Denied):
+                return store.stat(self.key).token == token
+            return False
+
+        def settle(store: Store) -> T | None:
+            nonlocal unclear
+            if unclear and landed(store):
+                return None
+            try:
+                return request(store)
+            except failures.Transient as failure:
+                unclear = not isinstance(failure, failures.Damaged)
+                if unclear and landed(store):
+                    return None
+                raise
+            except failures.UploadGone:
+                unclear = True
+                if landed(store):
+                    return None
+                raise
+
+        return self.call(verb, settle, patience=_COMMIT_PATIENCE)
+
+    def clean_up(self, abort: Callable[[], None]) -> None:
+        """Abort an upload. A failure here is logged, so that it does not hide the first one."""
+        deadline = min(self.options.retry_deadline, _CLEAN_UP_DEADLINE)
+        try:
+            with tasks.uncancellable():
+                Policy(f"discard the unfinished upload to {self}", deadline).run(abort)
+        except Exception as error:
+            log.warning("%s A lifecycle rule for unfinished uploads will clear it.", error)
+
+
+@dataclass
+class Progress:
+    """Adds up the bytes of one transfer for `Options.progress`."""
+
+    place: Place
+    total: int | None
+    done: int = 0
+
+    def __post_init__(self) -> None:
+        self._lock = PerProcess(threading.RLock)
+
+    def advance(self, count: int) -> None:
+        if report := self.place.options.progress:
+            with self._lock.get():
+                self.done += count
+                done = self.done if self.total is None else min(self.done, self.total)
+                report(str(self.place), done, self.total)

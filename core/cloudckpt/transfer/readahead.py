@@ -1,0 +1,93 @@
+"""Sequential reads at link speed and random reads at their own size, from one cursor."""
+
+import collections
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from cloudckpt.options import MIB
+from cloudckpt.transfer import buffers, sizing
+from cloudckpt.transfer.source import Source
+from cloudckpt.transfer.tasks import Tasks
+
+_SMALLEST = 64 << 10
+_GROWTH = 8
+
+
+@dataclass(eq=False)
+class _Chunk:
+    start: int
+    end: int
+    buffer: memoryview
+    ready: bool = False
+
+
+class ReadAhead:
+    """A window of chunks in front of the cursor. It grows with the bytes read without a jump."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._largest = sizing.usual_part(source.place.options)
+        self._tasks = Tasks(source.concurrency)
+        self._window: collections.deque[_Chunk] = collections.deque()
+        self._spare: list[memoryview] = []
+        self._streak = 0
+
+    def views(self, start: int, end: int) -> Iterator[memoryview]:
+        """The bytes of a range, piece by piece. Each is valid until the next is asked for."""
+        self._move_to(start)
+        ahead = _GROWTH * self._streak if self._streak > _SMALLEST else 0
+        horizon = min(end + ahead, self._source.size)
+        self._streak += end - start
+        while start < end:
+            self._move_to(start)
+            self._extend(start, end, horizon)
+            chunk = self._window[0]
+            self._tasks.wait_until(functools.partial(getattr, chunk, "ready"))
+            self._source.verify()
+            stop = min(end, chunk.end)
+            yield chunk.buffer[start - chunk.start : stop - chunk.start]
+            start = stop
+
+    def close(self) -> None:
+        self._tasks.cancel(wait=False)
+        self._window.clear()
+        self._spare.clear()
+
+    def _move_to(self, position: int) -> None:
+        window = self._window
+        if window and not window[0].start <= position <= window[-1].end:
+            self._tasks.cancel(wait=False)
+            self._tasks = Tasks(self._source.concurrency)
+            window.clear()
+            self._streak = 0
+        elif window and position > window[0].end + _SMALLEST:
+            self._streak = 0  # Hopping through the window is not reading it.
+        while window and window[0].end <= position:
+            passed = window.popleft()
+            if passed.ready and len(passed.buffer) == self._largest:
+                self._spare.append(passed.buffer)
+
+    def _extend(self, position: int, needed: int, horizon: int) -> None:
+        concurrency = self._source.concurrency
+        share = (horizon - position) // concurrency
+        size = min(max(share, min(horizon - position, MIB), _SMALLEST), self._largest)
+        start = self._window[-1].end if self._window else position
+        while start < horizon and len(self._window) <= concurrency:
+            end = min(start + size, self._source.size)
+            if start >= needed and end > horizon:
+                return
+            end = min(end, max(horizon, start + _SMALLEST))
+            chunk = _Chunk(start, end, self._buffer(end - start))
+            self._tasks.submit(functools.partial(self._fetch, chunk))
+            self._window.append(chunk)
+            start = end
+
+    def _buffer(self, size: int) -> memoryview:
+        if self._spare:
+            return self._spare.pop()
+        return buffers.allocate(self._largest if size >= MIB else size)
+
+    def _fetch(self, chunk: _Chunk) -> None:
+        self._source.fill(chunk.start, [chunk.buffer[: chunk.end - chunk.start]])
+        chunk.ready = True

@@ -1,0 +1,171 @@
+"""One version of an object, read by ranges and checked against its checksum."""
+
+import contextlib
+import functools
+import gzip
+import os
+import shutil
+import tempfile
+import weakref
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+from cloudckpt.errors import CorruptCheckpointError, ObjectChangedError
+from cloudckpt.options import MIB
+from cloudckpt.process import PerProcess
+from cloudckpt.stores.base import ObjectInfo
+from cloudckpt.transfer import buffers, sizing
+from cloudckpt.transfer.checksums import ALGORITHMS, Coverage
+from cloudckpt.transfer.place import Place, Progress
+from cloudckpt.transfer.tasks import cores, parallel
+
+T = TypeVar("T")
+
+_EDGE = 64 << 10
+
+
+class Source:
+    """Whoever reads all of it, in whatever order, learns from `verify` whether it was damaged."""
+
+    def __init__(self, place: Place, info: ObjectInfo, url: str | None = None) -> None:
+        self.place = place
+        self.info = info
+        self.size = info.size
+        self.url = url or str(place)
+        self.concurrency = place.options.concurrency
+        if place.location.is_local:
+            self.concurrency = min(self.concurrency, 2 * cores())
+        self._progress = Progress(place, info.size)
+        self._coverage = PerProcess(self._new_coverage)
+        self._kept: list[tuple[int, bytes]] = []
+
+    def fill(self, start: int, views: Sequence[memoryview]) -> None:
+        """Read a range into the views, with one request."""
+        size = sum(map(len, views))
+        if not size:
+            return
+        self.place.call("read", lambda store: store.read(self.info, start, views), size=size)
+        for coverage in self._coverage.get():
+            coverage.add(start, views)
+        self._progress.advance(size)
+
+    def fill_in_parallel(self, start: int, view: memoryview) -> None:
+        step = sizing.range_size(len(view), self.place.options)
+        parallel(
+            lambda at: self.fill(start + at, [view[at : at + step]]),
+            range(0, len(view), step),
+            self.concurrency,
+        )
+
+    def read(self, start: int, size: int) -> bytes:
+        """Fewer bytes come back where the object ends."""
+        size = max(min(size, self.size - start), 0)
+        for offset, kept in self._kept:
+            if offset <= start and start + size <= offset + len(kept):
+                return kept[start - offset : start - offset + size]
+        view = buffers.allocate(size)
+        self.fill_in_parallel(start, view)
+        return bytes(view)
+
+    def keep_edges(self, *, tail: bool = True) -> None:
+        """Fetch both ends at once for later `read`s: formats keep their indexes there."""
+        if self._kept:
+            return
+        spans = [(0, _EDGE), (self.size - _EDGE, _EDGE)][: 1 + tail]
+        if self.size <= 2 * _EDGE:
+            spans = [(0, self.size)]
+        self._kept = parallel(lambda span: (span[0], self.read(*span)), spans, 2)
+
+    def forget_reads(self) -> None:
+        """Judge by the bytes that are read from now on, since those are the ones in use."""
+        self._coverage = PerProcess(self._new_coverage)
+        self._progress.done = 0
+
+    def verify(self) -> None:
+        """Raise if every byte has been read, and they do not match the store's checksum."""
+        totals, expected = {each.total for each in self._coverage.get()}, self.info.checksum
+        if expected and not totals & {None, expected.value}:
+            raise self.corrupt(f"its bytes do not match the {expected.algorithm.upper()} on record")
+
+    def read_the_rest(self) -> None:
+        """Fetch whatever has not been read yet, for the sake of the checksum."""
+        coverage, step = self._coverage.get(), sizing.usual_part(self.place.options)
+        gaps = coverage[0].gaps() if coverage else []
+        spans = [(at, min(step, end - at)) for start, end in gaps for at in range(start, end, step)]
+        parallel(
+            lambda span: self.fill(span[0], [buffers.allocate(span[1])]), spans, self.concurrency
+        )
+        self.verify()
+
+    def corrupt(self, cause: str) -> CorruptCheckpointError:
+        return CorruptCheckpointError(
+            f"{self.url} is damaged: {cause}. Try again in case it happened on the way; "
+            "if it stays, use an earlier checkpoint."
+        )
+
+    @contextlib.contextmanager
+    def as_file(self, suffix: str = "") -> Iterator[str]:
+        """The path of a verified copy on disk, for readers that need a real file."""
+        with tempfile.TemporaryDirectory(prefix="cloudckpt-") as folder:
+            path = os.path.join(folder, "checkpoint" + suffix)
+            with open(path, "wb") as file:
+                step = sizing.usual_part(self.place.options)
+                self.forget_reads()
+                fetch = functools.partial(self._fetch_into_file, file.fileno(), step)
+                parallel(fetch, range(0, self.size, step), self.concurrency)
+            self.verify()
+            yield path
+
+    def _fetch_into_file(self, descriptor: int, step: int, start: int) -> None:
+        view = buffers.allocate(min(step, self.size - start))
+        self.fill(start, [view])
+        while view:
+            count = os.pwrite(descriptor, view, start)
+            view, start = view[count:], start + count
+
+    def _new_coverage(self) -> list[Coverage]:
+        checksum = self.info.checksum
+        names = (checksum.algorithm, checksum.or_else) if checksum else ()
+        return [Coverage(ALGORITHMS[name], self.size) for name in names if name]
+
+
+def open_source(place: Place, info: ObjectInfo | None = None) -> Source:
+    source = Source(place, info or place.stat())
+    if source.info.gzipped and source.read(0, 2) == b"\x1f\x8b":
+        return _inflated(source)
+    return source
+
+
+def with_one_version(place: Place, read: Callable[[Source], T]) -> T:
+    """Run `read`, and start over on the new version if the object is replaced meanwhile."""
+    for _ in range(2):
+        with contextlib.suppress(ObjectChangedError):
+            return read(open_source(place))
+    return read(open_source(place))
+
+
+def _inflated(stored: Source) -> Source:
+    """A gzip-encoded object cannot be read by ranges, so its content goes to a temporary file."""
+    descriptor, path = tempfile.mkstemp(prefix="cloudckpt-")
+    try:
+        with (
+            open(descriptor, "wb") as target,
+            stored.as_file() as packed,
+            gzip.open(packed) as data,
+        ):
+            shutil.copyfileobj(data, target, MIB)
+        place = Place.of(path, None)
+        source = Source(place, place.stat(), stored.url)
+    except BaseException as error:
+        os.unlink(path)
+        if isinstance(error, gzip.BadGzipFile | EOFError | zlib.error):
+            raise stored.corrupt(f"its gzip encoding is broken ({error})") from None
+        raise
+    weakref.finalize(source, _remove, path, os.getpid())
+    return source
+
+
+def _remove(path: str, owner: int) -> None:
+    if os.getpid() == owner:
+        os.unlink(path)

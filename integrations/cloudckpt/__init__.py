@@ -1,0 +1,1 @@
+"""Framework adapters. This file is for type checkers and is left out of the wheel."""

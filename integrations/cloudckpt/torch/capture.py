@@ -1,0 +1,148 @@
+"""`torch.save`, cut in two: pickle now, and write the archive later from copies of the storages.
+
+Both halves run the real `torch.save`, through its `pickle_module` argument. The first takes in
+whatever torch can save, as it is at this instant, and keeps tied weights and views as torch does.
+"""
+
+import contextlib
+import functools
+import io
+import pickle
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from cloudckpt.background.saver import Payload
+from cloudckpt.background.snapshot import Block
+from cloudckpt.torch import internals
+from cloudckpt.transfer import buffers
+from cloudckpt.transfer.upload import Upload
+
+_BYTES_PER_MEMBER = 256
+_STORAGES = (torch.TypedStorage, torch.UntypedStorage)
+
+
+class _Pickled(Exception):
+    """Stops `torch.save` before it touches the storages' bytes."""
+
+
+class _OnDevice:
+    def __init__(self, storage: Any) -> None:
+        self.storage = storage
+        self._bytes = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        # Copies run on other threads, which do not share this thread's stream.
+        backend = getattr(torch, storage.device.type, None)
+        if storage.device.type == "cuda" and backend is not None:
+            backend.current_stream(storage.device).synchronize()
+
+    def __len__(self) -> int:
+        return int(self.storage.nbytes())
+
+    def read(self, start: int, into: memoryview) -> None:
+        if into:
+            torch.frombuffer(into, dtype=torch.uint8).copy_(self._bytes[start : start + len(into)])
+
+
+def capture(obj: object) -> Payload:
+    pickled = io.BytesIO()
+    storages: dict[str, Any] = {}
+
+    def dump(name_storage: Callable[[Any], Any], _: Any, protocol: int) -> None:
+        class Recorder(pickle.Pickler):
+            def persistent_id(self, item: Any) -> Any:
+                if not isinstance(item, _STORAGES):
+                    return None
+                reference = name_storage(item)
+                storages[reference[2]] = internals.untyped(item)
+                return reference
+
+        Recorder(pickled, protocol).dump(obj)
+        raise _Pickled
+
+    with contextlib.suppress(_Pickled):
+        _save_through(dump, io.BytesIO())
+    blocks = [_block(storage) for storage in storages.values()]
+    write = functools.partial(_write, pickled.getvalue(), list(storages))
+    storages.clear()  # The class above is garbage only for the cycle collector.
+    obj = None
+    return Payload(blocks, pickled.tell() + _BYTES_PER_MEMBER * (len(blocks) + 8), write)
+
+
+def _block(storage: Any) -> Block:
+    if storage.device.type != "cpu":
+        return _OnDevice(storage)
+    return buffers.foreign(storage.data_ptr(), storage.nbytes(), storage)
+
+
+def _write(pickled: bytes, keys: list[str], upload: Upload, blocks: Sequence[Block]) -> None:
+    def dump(name_storage: Callable[[Any], Any], file: Any, _: int) -> None:
+        file.write(pickled)
+        for key, block in zip(keys, blocks, strict=True):
+            if name_storage(_storage(block))[2] != key:
+                raise RuntimeError(f"torch {torch.__version__} names storages in a new way.")
+
+    sink = _Sink(upload, blocks)
+    try:
+        _save_through(dump, sink)
+    finally:
+        blocks = ()
+        sink.finish()
+
+
+def _storage(block: Block) -> Any:
+    if isinstance(block, _OnDevice):
+        return block.storage
+    if not len(block):
+        return torch.UntypedStorage(0)
+    return torch.frombuffer(block, dtype=torch.uint8).untyped_storage()
+
+
+class _Sink:
+    """Recognises the blocks among torch's writes, and has those sent without a copy."""
+
+    def __init__(self, upload: Upload, blocks: Sequence[Block]) -> None:
+        self._upload = upload
+        self._blocks = {
+            (buffers.address(b), len(b)): b for b in blocks if isinstance(b, memoryview) and b
+        }
+        self._sizes = {size for _, size in self._blocks}
+        self._failure: BaseException | None = None
+
+    def write(self, data: Any) -> int:
+        view = buffers.as_bytes(data)
+        if self._failure is None:
+            try:
+                known = len(view) in self._sizes
+                block = self._blocks.get((buffers.address(view), len(view))) if known else None
+                self._upload.write(view if block is None else block, stable=block is not None)
+            except BaseException as error:
+                self._failure = error
+                raise
+        return len(view)
+
+    def flush(self) -> None:
+        pass
+
+    def finish(self) -> None:
+        """After a failed write torch raises an error of its own, which would hide the cause."""
+        self._blocks.clear()
+        if self._failure is not None:
+            raise self._failure from None
+
+
+def _save_through(dump: Callable[[Callable[[Any], Any], Any, int], None], file: Any) -> None:
+    """Run `torch.save` with `dump(persistent_id, file, protocol)` in place of its pickling."""
+
+    class Pickler:
+        persistent_id: Callable[[Any], Any]  # torch supplies it.
+
+        def __init__(self, file: Any, protocol: int) -> None:
+            self._file, self._protocol = file, protocol
+
+        def dump(self, _: object) -> None:
+            dump(self.persistent_id, self._file, self._protocol)
+
+    module = types.SimpleNamespace(__name__="cloudckpt", Pickler=Pickler)
+    torch.save(None, file, pickle_module=module)

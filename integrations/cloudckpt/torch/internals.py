@@ -1,0 +1,84 @@
+"""Every use of torch's private API, each with a way out for releases that lack it."""
+
+import inspect
+import os
+import pickle
+from typing import Any
+
+import torch
+
+_YES = ("1", "y", "yes", "true")
+
+
+class MissingStorage(Exception):
+    """The pickle names a storage that the archive does not hold in full."""
+
+
+def untyped(storage: Any) -> Any:
+    """`TypedStorage.untyped()` is the public way, but warns that the class is deprecated."""
+    inner = getattr(storage, "_untyped_storage", None)
+    return storage.untyped() if inner is None else inner
+
+
+def can_unpickle() -> bool:
+    load = getattr(torch.serialization, "_load", None)
+    wanted = ["zip_file", "map_location", "pickle_module"]
+    return (
+        load is not None
+        and list(inspect.signature(load).parameters)[:3] == wanted
+        and hasattr(torch.serialization, "_weights_only_unpickler")
+    )
+
+
+class _Archive:
+    """Stands in for torch's zip reader, and hands out storages that are already filled."""
+
+    def __init__(self, records: dict[str, memoryview], storages: dict[str, Any]) -> None:
+        self._records = records
+        self._storages = storages
+
+    def has_record(self, name: str) -> bool:
+        return name in self._records
+
+    def get_record(self, name: str) -> bytes:
+        return bytes(self._records[name])
+
+    def get_storage_from_record(self, name: str, size: int, kind: object) -> torch.Tensor:
+        # Letting go frees the host's copy as soon as torch has moved it to a device.
+        storage = self._storages.pop(name, None) if size else torch.UntypedStorage(0)
+        if storage is None or storage.nbytes() < size:
+            raise MissingStorage(name)
+        return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+
+    def serialization_id(self) -> str:
+        return bytes(self._records.get(".data/serialization_id", b"")).decode(errors="replace")
+
+
+def unpickle(
+    records: dict[str, memoryview],
+    storages: dict[str, Any],
+    map_location: Any,
+    weights_only: bool | None,
+) -> Any:
+    """What `torch.load` does once it has opened the archive."""
+    serialization: Any = torch.serialization
+    module = serialization._weights_only_unpickler if is_restricted(weights_only) else pickle
+    return serialization._load(_Archive(records, storages), map_location, module, encoding="utf-8")
+
+
+def is_restricted(weights_only: bool | None) -> bool:
+    """None leaves it to torch's default, and torch's two variables keep their meaning."""
+    if os.environ.get("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "").lower() in _YES:
+        return True
+    if weights_only is not None:
+        return weights_only
+    forced_off = os.environ.get("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "").lower() in _YES
+    return not forced_off and torch.__version__ >= "2.6"
+
+
+def default_store() -> Any:
+    """The key-value store that the ranks of this job share, if there is one."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return None
+    find = getattr(torch.distributed.distributed_c10d, "_get_default_store", None)
+    return find() if find and torch.distributed.get_world_size() > 1 else None

@@ -1,0 +1,131 @@
+"""Real servers on loopback, and a fresh folder in each kind of store."""
+
+import contextlib
+import dataclasses
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.servers import LOOPBACK_ENV, Server, available, start
+from tests.servers.proxy import Proxy
+
+os.environ.update(LOOPBACK_ENV)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+REMOTE_KINDS = ["gcs", "moto", "minio"]
+KINDS = ["local", *REMOTE_KINDS]
+
+
+@dataclasses.dataclass
+class Folder:
+    """An empty bucket or directory. Its methods see the truth, without using cloudckpt."""
+
+    kind: str
+    root: str
+    server: Server | None = None
+
+    def url(self, name):
+        return f"{self.root}/{name}"
+
+    def put(self, name, data):
+        if self.server:
+            self.server.put(self.url(name), data)
+        else:
+            Path(self.url(name)).parent.mkdir(parents=True, exist_ok=True)
+            Path(self.url(name)).write_bytes(data)
+
+    def get(self, name):
+        return self.server.get(self.url(name)) if self.server else Path(self.url(name)).read_bytes()
+
+    def names(self):
+        if self.server:
+            return self.server.keys(self.root)
+        files = (path for path in Path(self.root).rglob("*") if path.is_file())
+        return sorted(str(path.relative_to(self.root)) for path in files)
+
+    def unfinished(self):
+        if self.server:
+            return self.server.unfinished_uploads(self.root)
+        return [name for name in self.names() if name.endswith(".cloudckpt-tmp")]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-servers",
+        default="",
+        help="comma-separated kinds of server whose tests must fail instead of being skipped",
+    )
+
+
+@pytest.fixture(scope="session")
+def servers(request):
+    """Gives the session's server of a kind, and starts it on first use."""
+    running = {}
+    with contextlib.ExitStack() as stack:
+
+        def get(kind):
+            if not available(kind):
+                required = kind in request.config.getoption("--require-servers").split(",")
+                (pytest.fail if required else pytest.skip)(f"{kind} is not on PATH")
+            if kind not in running:
+                running[kind] = stack.enter_context(start(kind))
+            return running[kind]
+
+        yield get
+
+
+@pytest.fixture
+def make_folder(servers, monkeypatch, tmp_path_factory):
+    """Makes a `Folder` of a kind, and aims that store's SDK at it through the environment."""
+
+    def make(kind):
+        if kind == "local":
+            return Folder(kind, str(tmp_path_factory.mktemp("store").resolve()))
+        server = servers(kind)
+        for name, value in server.env().items():
+            monkeypatch.setenv(name, value)
+        return Folder(kind, server.make_bucket(), server)
+
+    return make
+
+
+@pytest.fixture(params=KINDS)
+def folder(request, make_folder):
+    return make_folder(request.param)
+
+
+@pytest.fixture(params=REMOTE_KINDS)
+def bucket(request, make_folder):
+    return make_folder(request.param)
+
+
+@pytest.fixture
+def gcs(make_folder):
+    return make_folder("gcs")
+
+
+@pytest.fixture
+def intercept(monkeypatch):
+    """Puts a fault proxy between cloudckpt and a bucket's server."""
+    with contextlib.ExitStack() as stack:
+
+        def put_in_front(bucket, tls=False):
+            proxy = stack.enter_context(Proxy(bucket.server.endpoint, tls=tls))
+            variables = bucket.server.env(proxy.endpoint)
+            if tls:
+                variables |= dict.fromkeys(["AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE"], proxy.ca_file)
+            for name, value in variables.items():
+                monkeypatch.setenv(name, str(value))
+            return proxy
+
+        yield put_in_front
