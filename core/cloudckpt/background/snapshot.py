@@ -92,9 +92,9 @@ class Snapshot:
 
 
 def _shares(pairs: list[tuple[Block, memoryview]]) -> list[list[_Piece]]:
-    """Split the work evenly by bytes, one share a core, whatever the sizes of the blocks."""
+    """Split the work evenly by bytes, several shares a core, whatever the sizes of the blocks."""
     total = sum(len(view) for _, view in pairs)
-    quota = max(-(-total // cores()), _WORTH_A_THREAD)
+    quota = max(-(-total // (8 * cores())), _WORTH_A_THREAD)
     shares: list[list[_Piece]] = [[]]
     room = quota
     for block, view in pairs:

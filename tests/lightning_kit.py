@@ -1,0 +1,69 @@
+"""A tiny real model and trainer, from whichever of Lightning's two packages is installed."""
+
+import importlib
+import importlib.util
+
+import torch
+
+from cloudckpt.lightning import CloudCheckpointIO
+
+NAMESPACES = [
+    name
+    for name in ("lightning.pytorch", "pytorch_lightning")
+    if importlib.util.find_spec(name.partition(".")[0])
+]
+pl = importlib.import_module(NAMESPACES[0])
+fabric = importlib.import_module("lightning.fabric" if "." in NAMESPACES[0] else "lightning_fabric")
+ModelCheckpoint = pl.callbacks.ModelCheckpoint
+STEPS_PER_EPOCH = 2
+
+
+class Regression:
+    """Its `score` metric follows `scores`, epoch by epoch."""
+
+    def __init__(self, width: int = 8, lr: float = 0.1, scores: tuple = (), fail_at: int = -1):
+        super().__init__()
+        self.save_hyperparameters({"width": width, "lr": lr})
+        self.scores, self.fail_at = scores, fail_at
+        torch.manual_seed(0)
+        self.layer = torch.nn.Linear(width, width)
+        self.steps_run = []
+
+    def training_step(self, batch, _):
+        if self.global_step == self.fail_at:
+            raise ZeroDivisionError("in training")
+        self.steps_run.append(self.global_step)
+        if self.scores:
+            self.log("score", float(self.scores[self.current_epoch]))
+        return (self.layer(batch) - 1).square().mean()
+
+    def test_step(self, batch, _):
+        self.log("weight", self.layer.weight.sum())
+
+    def train_dataloader(self):
+        count = 2 * STEPS_PER_EPOCH * self.trainer.world_size
+        rows = torch.linspace(-1, 1, count * self.hparams.width).view(count, -1)
+        return torch.utils.data.DataLoader(rows, batch_size=2)
+
+    test_dataloader = train_dataloader
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), self.hparams.lr)
+
+
+class Model(Regression, pl.LightningModule):
+    pass
+
+
+def make_trainer(*callbacks, io=None, package=pl, **settings):
+    defaults = {
+        "accelerator": "cpu",
+        "plugins": [io or CloudCheckpointIO()],
+        "callbacks": list(callbacks),
+        "enable_checkpointing": bool(callbacks),
+        "max_epochs": 3,
+        "logger": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    return package.Trainer(**defaults | settings)
