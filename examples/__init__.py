@@ -1,0 +1,1 @@
+"""Examples. Run each from the root of the checkout, as `python -m examples.NAME`."""
