@@ -1,0 +1,153 @@
+"""Every task of the project. `nox --list` names them, and arguments go after `--`.
+
+A new session needs a group in pyproject.toml's `[dependency-groups]`, that group's pins in
+constraints/main.txt, and a function here that starts with `install(session, group)`.
+"""
+
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+import nox
+
+nox.needs_version = ">=2025.2.9"
+nox.options.default_venv_backend = "virtualenv"
+nox.options.reuse_venv = "yes"
+nox.options.sessions = ["lint", "tests"]
+
+ROOT = Path(__file__).resolve().parent
+PINS = ROOT / "constraints" / "main.txt"
+DATAFLUX_PINS = ROOT / "constraints" / "dataflux.txt"
+
+# Code that needs an extra, and the extra that its error must name.
+NEEDS_EXTRA = {
+    "import cloudckpt.lightning": "lightning",
+    "import cloudckpt.torch": "torch",
+    "import cloudckpt; cloudckpt.open('s3://bucket/name')": "s3",
+}
+FRAMEWORKS_AND_SDKS = {"boto3", "botocore", "google", "lightning", "pytorch_lightning", "torch"}
+
+
+@nox.session
+def demo(session: nox.Session) -> None:
+    """Train, stop and resume on an embedded bucket server, or on the URL given."""
+    install(session, "demo")
+    session.run("python", "-m", "examples.demo", *session.posargs)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run pytest. Tests on MinIO and Azurite are skipped unless those are on PATH."""
+    install(session, "tests")
+    session.run("pytest", "-n", "2", *session.posargs)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check style, formatting and types."""
+    install(session, "lint")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy")
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Race cloudckpt against its peers. `nox -s bench -- --help` has the options."""
+    install(session, "bench")
+    dataflux = make_environment(session, session.cache_dir / "dataflux")
+    pip_install(session, dataflux, *group("dataflux"), pins=DATAFLUX_PINS)
+    session.run("python", "-m", "benchmarks", "--dataflux-python", dataflux, *session.posargs)
+
+
+@nox.session
+def finetune(session: nox.Session) -> None:
+    """Fine-tune distilgpt2, kill it, resume it, and compare with a run that never stopped."""
+    install(session, "finetune")
+    session.run("python", "-m", "examples.kill_and_resume", *session.posargs)
+
+
+@nox.session
+@nox.parametrize("source", ["wheel", "git"], ids=["wheel", "git"])
+def package(session: nox.Session, source: str) -> None:
+    """Install as a user would, and train and resume outside the checkout."""
+    session.install("-c", str(PINS), *group("package"))
+    with tempfile.TemporaryDirectory() as name, session.chdir(name):
+        folder = Path(name)
+        url = build_wheel(session, folder) if source == "wheel" else f"git+{ROOT.as_uri()}"
+        python = make_environment(session, folder / "venv")
+        pip_install(session, python, url)
+        check_typed(session, python)
+        check_install_lines(session, python)
+        pip_install(session, python, f"cloudckpt[lightning,s3] @ {url}")
+        check_light_import(session, python)
+        check_main_job(session, python, folder)
+
+
+def group(name: str) -> tuple[str, ...]:
+    return nox.project.dependency_groups(nox.project.load_toml(ROOT / "pyproject.toml"), name)
+
+
+def install(session: nox.Session, name: str, extras: str = "lightning,s3") -> None:
+    """Install the checkout and a dependency group, at the pinned versions."""
+    session.install("-c", str(PINS), "-e", f".[{extras}]", *group(name))
+
+
+def make_environment(session: nox.Session, folder: Path) -> Path:
+    """An environment beside the session's own. Returns its interpreter."""
+    session.run_install("virtualenv", "--quiet", folder)
+    return folder.absolute() / "bin" / "python"
+
+
+def pip_install(session: nox.Session, python: Path, *wanted: str, pins: Path = PINS) -> None:
+    command = [python, "-I", "-m", "pip", "install", "-c", pins, *wanted]
+    session.run_install(*command, external=True, silent=True)
+
+
+def build_wheel(session: nox.Session, folder: Path) -> str:
+    """`build` makes the wheel from the sdist, so a file that the sdist lacks is missed too."""
+    session.run("python", "-m", "build", "--outdir", folder, ROOT, silent=True)
+    (wheel,) = folder.glob("*.whl")
+    return wheel.as_uri()
+
+
+def output_of(session: nox.Session, python: Path, code: str, status: int = 0) -> str:
+    command = [python, "-I", "-c", code]
+    return str(session.run(*command, external=True, silent=True, success_codes=[status])).strip()
+
+
+def check_typed(session: nox.Session, python: Path) -> None:
+    init = Path(output_of(session, python, "import cloudckpt; print(cloudckpt.__file__)"))
+    if not init.with_name("py.typed").is_file():
+        session.error(f"{init.parent} has no py.typed")
+
+
+def check_install_lines(session: nox.Session, python: Path) -> None:
+    for code, extra in NEEDS_EXTRA.items():
+        error = output_of(session, python, code, status=1)
+        if f'pip install "cloudckpt[{extra}]"' not in error.splitlines()[-1]:
+            session.error(f"`{code}` does not say how to install the {extra} extra:\n{error}")
+
+
+def check_light_import(session: nox.Session, python: Path) -> None:
+    code = "import sys; old = set(sys.modules); import cloudckpt; print(*set(sys.modules) - old)"
+    imported = {name.partition(".")[0] for name in output_of(session, python, code).split()}
+    if heavy := imported & FRAMEWORKS_AND_SDKS:
+        session.error(f"`import cloudckpt` imports {', '.join(sorted(heavy))}")
+
+
+def check_main_job(session: nox.Session, python: Path, folder: Path) -> None:
+    job = [python, "-I", shutil.copy(ROOT / "examples" / "train_lightning.py", folder)]
+    on_bucket = ["python", "-m", "examples.on_local_bucket"]
+    commands = {
+        "gs://": [*on_bucket, "gcs", *job],
+        "s3://": [*on_bucket, "moto", *job],
+        "/": [*job, folder / "run"],
+    }
+    for start, command in commands.items():
+        output = session.run(*command, env={"PYTHONPATH": str(ROOT)}, external=True, silent=True)
+        # A second run that began afresh would save the first two epochs again.
+        epochs = re.findall(rf"^Saved {start}.*/epoch=(\d+)-", str(output), re.MULTILINE)
+        if epochs != ["0", "1", "2", "3"]:
+            session.error(f"The job did not save two epochs, resume, and save two more:\n{output}")
