@@ -83,7 +83,7 @@ class LocalStore:
 
     @_translated()
     def delete(self, key: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             os.unlink(key)
 
     def begin_copy(self, bucket: str, info: ObjectInfo, key: str, token: str) -> None:

@@ -1,0 +1,89 @@
+"""Helpers that several test modules share."""
+
+import base64
+import functools
+import random
+import subprocess
+import sys
+import textwrap
+import threading
+
+from awscrt import checksums
+
+from cloudckpt import Options
+from tests.servers.proxy import Hold
+
+KIB = 1 << 10
+MIB = 1 << 20
+PART = 5 * MIB
+SMALL_PARTS = Options(part_size=PART)
+PATIENCE = 30
+"""Seconds after which a test stops waiting for something that should have happened at once."""
+
+
+@functools.lru_cache(maxsize=8)
+def noise(size, seed=0):
+    return random.Random(seed).randbytes(size)
+
+
+def crc32c_text(data):
+    """A CRC32C as it is written in a header."""
+    return base64.b64encode(checksums.crc32c(data).to_bytes(4)).decode()
+
+
+def is_part(request):
+    return request.method == "PUT" and "partNumber" in request.query
+
+
+def is_completion(request):
+    return request.method == "POST" and "uploadId" in request.query
+
+
+def is_download(request):
+    return request.method == "GET" and "Range" in request.headers
+
+
+def downloaded(proxy):
+    """Bytes that ranged reads have asked for, whether or not they were waited for."""
+    spans = (r.headers["Range"].removeprefix("bytes=") for r in proxy.requests if is_download(r))
+    return sum(int(last) - int(first) + 1 for first, last in (span.split("-") for span in spans))
+
+
+class Rendezvous:
+    """A proxy rule that holds matching requests until `count` of them are in flight together."""
+
+    def __init__(self, count, predicate):
+        self.met = False
+        self._predicate = predicate
+        self._barrier = threading.Barrier(count, self._meet, PATIENCE)
+
+    def __call__(self, request):
+        if self._predicate(request) and not self.met:
+            self._barrier.wait()
+
+    def _meet(self):
+        self.met = True
+
+
+class Gate:
+    """A proxy rule that holds matching requests until it is opened."""
+
+    def __init__(self, predicate):
+        self.reached = threading.Event()
+        self._opened = threading.Event()
+        self._predicate = predicate
+
+    def __call__(self, request):
+        if not self._predicate(request):
+            return None
+        self.reached.set()
+        return Hold(self._opened)
+
+    def open(self):
+        self._opened.set()
+
+
+def run_python(code, *arguments):
+    """Run a script in a fresh interpreter, which inherits the environment."""
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=4 * PATIENCE)
