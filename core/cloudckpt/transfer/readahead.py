@@ -10,6 +10,9 @@ from cloudckpt.transfer import buffers, sizing
 from cloudckpt.transfer.source import Source
 from cloudckpt.transfer.tasks import Tasks
 
+BLOCK = 4096
+"""The size of the file object's own buffer."""
+
 _SMALLEST = 64 << 10
 _GROWTH = 8
 
@@ -32,13 +35,12 @@ class ReadAhead:
         self._window: collections.deque[_Chunk] = collections.deque()
         self._spare: list[memoryview] = []
         self._streak = 0
+        self._last = range(0)
 
     def views(self, start: int, end: int) -> Iterator[memoryview]:
         """The bytes of a range, piece by piece. Each is valid until the next is asked for."""
         self._move_to(start)
-        ahead = _GROWTH * self._streak if self._streak > _SMALLEST else 0
-        horizon = min(end + ahead, self._source.size)
-        self._streak += end - start
+        horizon = min(end + self._lead(range(start, end)), self._source.size)
         while start < end:
             self._move_to(start)
             self._extend(start, end, horizon)
@@ -53,6 +55,16 @@ class ReadAhead:
         self._tasks.cancel(wait=False)
         self._window.clear()
         self._spare.clear()
+
+    def _lead(self, read: range) -> int:
+        """Count a read, and say how far beyond it to fetch."""
+        if not self._window and read.start != self._last.stop:
+            self._streak = 0
+        # A buffered file splits one read into its whole blocks and one more. That is no streak.
+        earned = self._streak - (len(self._last) if len(read) <= BLOCK else 0)
+        self._streak += len(read)
+        self._last = read
+        return _GROWTH * earned if earned > _SMALLEST else 0
 
     def _move_to(self, position: int) -> None:
         window = self._window

@@ -7,7 +7,7 @@ from typing import Any
 
 from cloudckpt.process import PerProcess
 from cloudckpt.transfer import buffers
-from cloudckpt.transfer.readahead import ReadAhead
+from cloudckpt.transfer.readahead import BLOCK, ReadAhead
 from cloudckpt.transfer.source import Source
 
 
@@ -48,6 +48,7 @@ class _Raw(io.RawIOBase):
             source = self.source
             self._ahead = PerProcess(lambda: ReadAhead(source))
             raise
+        self.failure = None
         self._position += done
         return done
 
@@ -61,7 +62,7 @@ class Reader(io.BufferedReader):
 
     def __init__(self, source: Source) -> None:
         self._raw = _Raw(source)
-        super().__init__(self._raw, 4096)
+        super().__init__(self._raw, BLOCK)
 
     def __repr__(self) -> str:
         return f"<cloudckpt reader of {self._raw.source.url}>"
