@@ -42,7 +42,7 @@ def copy(
     pending.wait(goal.location)
     if info := origin.find():
         if goal.location.is_folder_name:
-            goal = goal.at(goal.location.prefix + origin.location.name)
+            goal = _inside(goal, origin.at(origin.location.parent.key), origin.key)
         copy_object(origin, info, goal)
     else:
         _copy_folder(origin, goal)
@@ -112,11 +112,11 @@ def _copy_folder(origin: Place, goal: Place) -> None:
     files = origin.walk()
     if not files:
         raise FileNotFoundError(f"Cannot copy {origin}: no file is there. Check the name.")
-    if _same_service(origin, goal) and origin.location.holds(
-        goal.location.at(goal.location.prefix)
-    ):
-        raise ValueError(f"Cannot copy {origin} into itself. Choose a target outside it.")
     targets = {info.key: _inside(goal, origin, info.key) for info in files}
+    inner = (target.location for target in targets.values())
+    folder = origin.location.at(origin.location.prefix)
+    if _same_service(origin, goal) and any(map(folder.holds, inner)):
+        raise ValueError(f"Cannot copy {origin} into itself. Choose a target outside it.")
 
     def one(info: ObjectInfo) -> None:
         place = origin.at(info.key)
@@ -140,4 +140,7 @@ def _inside(goal: Place, origin: Place, key: str) -> Place:
             f"Cannot copy {origin.at(key)} into {goal}: a disk has no such name inside that "
             "folder. Nothing was copied. Copy or rename that object by itself."
         )
-    return goal.at(goal.location.prefix + relative)
+    target = goal.at(goal.location.prefix + relative)
+    if not target.location.is_local:
+        parse(str(target))  # A name on a disk need not be Unicode.
+    return target
