@@ -45,7 +45,11 @@ class Session:
         self.endpoint: str = client.api_endpoint.rstrip("/")
         self._headers = {**getattr(client, "_extra_headers", {}), "User-Agent": USER_AGENT}
         if options.requester_pays:
-            self._headers["x-goog-user-project"] = _billed_project(options, client)
+            project = self._headers["x-goog-user-project"] = _billed_project(options, client)
+            # Credentials write their own quota project over that header.
+            credentials: Any = getattr(self._http, "credentials", None)
+            if getattr(credentials, "quota_project_id", None) not in (None, project):
+                self._http.credentials = credentials.with_quota_project(project)
 
     def request(
         self,
