@@ -87,7 +87,7 @@ def parse(url: Url) -> Location:
 
 def redact(text: str) -> str:
     """Drop what may be a secret from the URLs in a text: passwords and query strings."""
-    text = re.sub(r"(?<=://)[^/@\s]*:[^/@\s]*@", "", text)
+    text = re.sub(r"(?<=://)[^/:\s]*:\S*@", "", text)  # A password may hold `/` and `@`.
     return re.sub(r"\?[\w%-]+=[^\s\"']*", "?...", text)
 
 

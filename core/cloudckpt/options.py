@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
+from urllib.parse import urlsplit
 
 from cloudckpt.location import redact
 
@@ -54,8 +55,14 @@ class Options:
             raise _invalid("retry_deadline", self.retry_deadline, "a number of seconds, from 0")
         if self.progress is not None and not callable(self.progress):
             raise _invalid("progress", self.progress, "a function of (url, done, total)")
-        if self.endpoint is not None and not str(self.endpoint).startswith(("http://", "https://")):
-            raise _invalid("endpoint", self.endpoint, "a URL that starts with https:// or http://")
+        for name in ("endpoint", "region", "storage_class", "kms_key"):
+            if not isinstance(getattr(self, name), str | None):
+                raise _invalid(name, getattr(self, name), "a string")
+        if not isinstance(self.requester_pays, bool | str):
+            raise _invalid("requester_pays", self.requester_pays, "True, False or a project")
+        if self.endpoint is not None and not _names_a_server(self.endpoint):
+            shown = redact(self.endpoint).rpartition("@")[2]
+            raise _invalid("endpoint", shown, "a URL such as https://host or http://host:9000")
         if self.endpoint is not None and self.client is not None:
             raise ValueError(
                 "Options got both a client and an endpoint. Set the endpoint on the client."
@@ -85,7 +92,15 @@ def or_default(options: Options | None) -> Options:
 
 
 def _within(value: Any, kinds: type | tuple[type, ...], low: float, high: float) -> bool:
-    return low <= value <= high if issubclass(type(value), kinds) and value is not True else False
+    return type(value) is not bool and issubclass(type(value), kinds) and low <= value <= high
+
+
+def _names_a_server(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return url.startswith(("http://", "https://")) and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
 
 
 def _invalid(name: str, value: object, wanted: str) -> ValueError:

@@ -34,7 +34,7 @@ def open(url: Url, mode: str = "rb", *, options: Options | None = None) -> Reade
     if mode != "rb":
         raise ValueError(
             f'Cannot open {place} with mode {mode!r}. Use "rb" or "wb", '
-            "and io.TextIOWrapper for text."
+            "and encode or decode text yourself."
         )
     pending.wait(place.location)
     return Reader(open_source(place))

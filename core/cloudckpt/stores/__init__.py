@@ -2,7 +2,7 @@
 
 import os
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -12,6 +12,7 @@ from cloudckpt.location import Location
 from cloudckpt.options import Options
 from cloudckpt.process import PerProcess
 from cloudckpt.stores.base import Store
+from cloudckpt.stores.failures import Invalid
 from cloudckpt.stores.local import LocalStore
 
 
@@ -50,10 +51,7 @@ def check_usable(location: Location, options: Options) -> None:
         require(service.extra[0], f"Using {location}", service.extra[1])
     client = options.client
     if client is not None and not callable(client) and _service_of(client) is not service:
-        raise ValueError(
-            f"Cannot use {location}: Options.client is a {type(client).__module__}."
-            f"{type(client).__name__}. Pass a {service.client_package} client for this store."
-        )
+        raise ValueError(f"Cannot use {location}: {_wrong_client(client, service)}")
 
 
 def connect(location: Location, options: Options) -> Store:
@@ -73,7 +71,7 @@ def connect(location: Location, options: Options) -> Store:
     with cache.lock:
         # The entry holds the options, so that the client's id is not reused while it is a key.
         entry = cache.stores.pop(key, None)
-        entry = entry or (_module(service).connect(location.bucket, options), options)
+        entry = entry or (_new_store(service, location.bucket, options), options)
         cache.stores[key] = entry
         if len(cache.stores) > _MAX_CACHED:
             del cache.stores[next(iter(cache.stores))]
@@ -84,6 +82,28 @@ def portable_client(client: Any) -> Any:
     """A stand-in that can be pickled. SDK clients cannot, so they become functions."""
     service = _service_of(client)
     return client if service is None else _module(service).portable(client)
+
+
+def _new_store(service: _Service, bucket: str, options: Options) -> Store:
+    make = options.client
+
+    def checked_client() -> Any:
+        client = make()
+        if _service_of(client) is not service:
+            raise Invalid(_wrong_client(client, service))
+        return client
+
+    if callable(make):
+        options = replace(options, client=checked_client)
+    store: Store = _module(service).connect(bucket, options)
+    return store
+
+
+def _wrong_client(client: Any, service: _Service) -> str:
+    return (
+        f"Options.client gives a {type(client).__module__}.{type(client).__name__}. "
+        f"Pass a {service.client_package} client for this store."
+    )
 
 
 def _service_of(client: Any) -> _Service | None:

@@ -92,6 +92,10 @@ class Client:
             failure = failures.Transient("the server's reply could not be understood")
         except urllib3.exceptions.HTTPError as error:
             failure = http.connection_failure(error)
+        except RuntimeError as error:
+            if "still expired" not in str(error):  # botocore has no class for this.
+                raise
+            failure = failures.Denied(f"the credentials have expired ({error}). Renew them.")
         if isinstance(failure, failures.Expired):
             self._renew(client)
         raise failure
@@ -105,6 +109,8 @@ class Client:
             self._original = given() if callable(given) else given
         except errors.BotoCoreError as error:
             raise _client_failure(error) from None
+        except ValueError as error:
+            raise failures.Invalid(f"{error}. Check the AWS configuration.") from None
         self._client = _single_request_twin(self._original)
 
     def _renew(self, stale: Any) -> None:
