@@ -294,3 +294,16 @@ def test_overlapping_reads_add_up_to_the_crc_of_the_whole(spans):
         coverage.add(start, [data[start:end]])
 
     assert coverage.total == CRC32C.of([data])
+
+
+def test_damage_in_a_second_read_of_the_same_bytes_is_caught(gcs, intercept):
+    gcs.put("a", noise(MIB))
+    proxy = intercept(gcs)
+    with cloudckpt.open(gcs.url("a")) as file:
+        file.read(100)
+        file.seek(MIB // 2)
+        file.read(100)
+        proxy.rule = lambda request: CorruptReply()
+        file.seek(0)
+        with pytest.raises(cloudckpt.CorruptCheckpointError, match="different bytes"):
+            file.read(100)

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from awscrt import checksums
 
 
@@ -37,6 +38,7 @@ ALGORITHMS = {
     "crc64nvme": Crc(checksums.crc64nvme, checksums.combine_crc64nvme),
 }
 
+CELL = 64 << 10
 _MAX_ISLANDS = 65_536
 
 
@@ -93,6 +95,20 @@ class Coverage:
         # Endless random reads must not use endless memory.
         if first < last or len(self._islands) < _MAX_ISLANDS:
             self._islands[first:last] = [(start, end, crc)]
+
+
+class Repeats:
+    """The object's CRC vouches for the first read of each byte. This ties later reads to that."""
+
+    def __init__(self, size: int) -> None:
+        self._seen = np.zeros(size // CELL + 1, np.uint32)
+
+    def agree(self, start: int, view: memoryview) -> bool:
+        """The range has to consist of whole cells, or end where the object does."""
+        crcs = [checksums.crc32c(view[at : at + CELL]) or 1 for at in range(0, len(view), CELL)]
+        seen = self._seen[start // CELL :][: len(crcs)]
+        np.copyto(seen, np.array(crcs, np.uint32), where=seen == 0)
+        return bool((seen == crcs).all())
 
 
 def cut(views: Iterable[memoryview], start: int, end: int) -> Iterator[memoryview]:

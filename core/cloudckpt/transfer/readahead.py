@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from cloudckpt.options import MIB
 from cloudckpt.transfer import buffers, sizing
+from cloudckpt.transfer.checksums import CELL, Repeats
 from cloudckpt.transfer.source import Source
 from cloudckpt.transfer.tasks import Tasks
 
 BLOCK = 4096
 """The size of the file object's own buffer."""
 
-_SMALLEST = 64 << 10
 _GROWTH = 8
 
 
@@ -28,7 +28,8 @@ class _Chunk:
 class ReadAhead:
     """A window of chunks in front of the cursor. It grows with the bytes read without a jump."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, repeats: Repeats | None = None) -> None:
+        self._repeats = repeats
         self._source = source
         self._largest = sizing.usual_part(source.place.options)
         self._tasks = Tasks(source.concurrency)
@@ -64,7 +65,7 @@ class ReadAhead:
         earned = self._streak - (len(self._last) if len(read) <= BLOCK else 0)
         self._streak += len(read)
         self._last = read
-        return _GROWTH * earned if earned > _SMALLEST else 0
+        return _GROWTH * earned if earned > CELL else 0
 
     def _move_to(self, position: int) -> None:
         window = self._window
@@ -73,7 +74,7 @@ class ReadAhead:
             self._tasks = Tasks(self._source.concurrency)
             window.clear()
             self._streak = 0
-        elif window and position > window[0].end + _SMALLEST:
+        elif window and position > window[0].end + CELL:
             self._streak = 0  # Hopping through the window is not reading it.
         while window and window[0].end <= position:
             passed = window.popleft()
@@ -83,13 +84,14 @@ class ReadAhead:
     def _extend(self, position: int, needed: int, horizon: int) -> None:
         concurrency = self._source.concurrency
         share = (horizon - position) // concurrency
-        size = min(max(share, min(horizon - position, MIB), _SMALLEST), self._largest)
-        start = self._window[-1].end if self._window else position
+        size = min(max(share, min(horizon - position, MIB), CELL), self._largest)
+        size = _whole_cells(size)
+        start = self._window[-1].end if self._window else position - position % CELL
         while start < horizon and len(self._window) <= concurrency:
             end = min(start + size, self._source.size)
             if start >= needed and end > horizon:
                 return
-            end = min(end, max(horizon, start + _SMALLEST))
+            end = min(end, _whole_cells(horizon))
             chunk = _Chunk(start, end, self._buffer(end - start))
             self._tasks.submit(functools.partial(self._fetch, chunk))
             self._window.append(chunk)
@@ -101,5 +103,12 @@ class ReadAhead:
         return buffers.allocate(self._largest if size >= MIB else size)
 
     def _fetch(self, chunk: _Chunk) -> None:
-        self._source.fill(chunk.start, [chunk.buffer[: chunk.end - chunk.start]])
+        view = chunk.buffer[: chunk.end - chunk.start]
+        self._source.fill(chunk.start, [view])
+        if self._repeats is not None and not self._repeats.agree(chunk.start, view):
+            raise self._source.corrupt("two reads of the same range gave different bytes")
         chunk.ready = True
+
+
+def _whole_cells(size: int) -> int:
+    return -(-size // CELL) * CELL

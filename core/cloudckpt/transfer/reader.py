@@ -1,5 +1,6 @@
 """The file object of `cloudckpt.open(url)`."""
 
+import functools
 import io
 import os
 from types import TracebackType
@@ -7,6 +8,7 @@ from typing import Any
 
 from cloudckpt.process import PerProcess
 from cloudckpt.transfer import buffers
+from cloudckpt.transfer.checksums import Repeats
 from cloudckpt.transfer.readahead import BLOCK, ReadAhead
 from cloudckpt.transfer.source import Source
 
@@ -18,7 +20,9 @@ class _Raw(io.RawIOBase):
         self.source = source
         self.failure: BaseException | None = None
         self._position = 0
-        self._ahead = PerProcess(lambda: ReadAhead(source))
+        repeats = Repeats(source.size) if source.info.checksum else None
+        self._start_over = functools.partial(ReadAhead, source, repeats)
+        self._ahead = PerProcess(self._start_over)
 
     def readable(self) -> bool:
         return True
@@ -45,8 +49,7 @@ class _Raw(io.RawIOBase):
         except BaseException as error:
             self.failure = error
             self._ahead.get().close()
-            source = self.source
-            self._ahead = PerProcess(lambda: ReadAhead(source))
+            self._ahead = PerProcess(self._start_over)
             raise
         self.failure = None
         self._position += done
