@@ -72,7 +72,7 @@ def finetune(session: nox.Session) -> None:
 @nox.parametrize("source", ["wheel", "git"], ids=["wheel", "git"])
 def package(session: nox.Session, source: str) -> None:
     """Install as a user would, and train and resume outside the checkout."""
-    session.install("-c", str(PINS), *group("package"))
+    install_pinned(session, *group("package"))
     with tempfile.TemporaryDirectory() as name, session.chdir(name):
         folder = Path(name)
         url = build_wheel(session, folder) if source == "wheel" else f"git+{ROOT.as_uri()}"
@@ -91,7 +91,12 @@ def group(name: str) -> tuple[str, ...]:
 
 def install(session: nox.Session, name: str, extras: str = "lightning,s3") -> None:
     """Install the checkout and a dependency group, at the pinned versions."""
-    session.install("-c", str(PINS), "-e", f".[{extras}]", *group(name))
+    install_pinned(session, "-e", f".[{extras}]", *group(name))
+
+
+def install_pinned(session: nox.Session, *wanted: str) -> None:
+    session.env["PYTHONPATH"] = None  # Whatever is on it would shadow the pins.
+    session.install("-c", str(PINS), *wanted)
 
 
 def make_environment(session: nox.Session, folder: Path) -> Path:
