@@ -22,7 +22,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-REMOTE_KINDS = ["gcs", "moto", "minio"]
+REMOTE_KINDS = ["gcs", "moto", "minio", "azurite"]
 KINDS = ["local", *REMOTE_KINDS]
 
 

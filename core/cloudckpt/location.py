@@ -6,10 +6,14 @@ from dataclasses import dataclass, replace
 
 Url = str | os.PathLike[str]
 
-SCHEMES = {"gs": "gs", "gcs": "gs", "s3": "s3"}
+SCHEMES = {"gs": "gs", "gcs": "gs", "s3": "s3", "az": "az", "abfs": "az", "abfss": "az"}
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):(//?)(.*)", re.DOTALL)
 _BUCKET = re.compile(r"[A-Za-z0-9$][A-Za-z0-9._-]*")
+# Only Azure's own hosts, since the URL decides where the credentials are sent.
+_AZURE_ACCOUNT = re.compile(
+    r"@[a-z0-9]+\.(dfs|blob)\.core\.(windows\.net|chinacloudapi\.cn|usgovcloudapi\.net)$"
+)
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,7 @@ def redact(text: str) -> str:
 
 def _remote(scheme: str, rest: str) -> Location:
     bucket, _, key = rest.partition("/")
-    if not _BUCKET.fullmatch(bucket):
+    if not _BUCKET.fullmatch(_AZURE_ACCOUNT.sub("", bucket) if scheme == "az" else bucket):
         raise ValueError(
             f"Cannot use {redact(f'{scheme}://{rest}')}: it does not start with a bucket's name. "
             f"Write it as {scheme}://bucket/name."

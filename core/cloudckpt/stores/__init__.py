@@ -1,5 +1,7 @@
 """Stores, and the choice of one for a location. An SDK is imported when its store is first used."""
 
+# The SDKs import this, which fails once the interpreter exits: just when a last save may start.
+import concurrent.futures.thread  # noqa: F401
 import os
 import threading
 from dataclasses import dataclass, field, replace
@@ -29,6 +31,7 @@ class _Service:
 _SERVICES = {
     "gs": _Service("gcs", "google.cloud.storage", ("GOOGLE_", "STORAGE_", "API_ENDPOINT_")),
     "s3": _Service("s3", "botocore", ("AWS_",), ("s3", "boto3")),
+    "az": _Service("azure", "azure.storage.blob", ("AZURE_",), ("azure", "azure.storage.blob")),
 }
 _MAX_CACHED = 32
 

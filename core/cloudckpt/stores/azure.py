@@ -1,0 +1,209 @@
+"""Azure Blob Storage. Parts are staged blocks, checked by MD5; the whole CRC32C is metadata."""
+
+import base64
+import contextlib
+from collections.abc import Iterator, Sequence
+from email.utils import parsedate_to_datetime
+from typing import Any
+from urllib.parse import unquote
+from xml.etree import ElementTree
+
+from cloudckpt.options import Options
+from cloudckpt.stores import failures, http
+from cloudckpt.stores.azure_session import Refused, Session, portable
+from cloudckpt.stores.base import CRC32C_KEY, TOKEN_KEY, Limits, ObjectInfo, Page, Part, ServerCopy
+
+__all__ = ["connect", "portable"]
+
+
+class AzureStore:
+    limits = Limits(max_parts=50_000)
+
+    def __init__(self, bucket: str, options: Options) -> None:
+        self._session = Session(bucket, options)
+        self._account = bucket.partition("@")[2]
+        self._scope = {"x-ms-encryption-scope": options.kms_key} if options.kms_key else {}
+        self._tier = {"x-ms-access-tier": options.storage_class} if options.storage_class else {}
+
+    def stat(self, key: str) -> ObjectInfo:
+        headers = self._properties(key)
+        # An account with a hierarchical namespace has a blob for each folder.
+        if headers.get("x-ms-meta-hdi_isfolder") == "true":
+            raise failures.Missing
+        if headers.get("x-ms-copy-status", "success") != "success":
+            raise failures.Missing
+        with _understood():
+            return ObjectInfo(
+                key=key,
+                size=int(headers["Content-Length"]),
+                version=headers["ETag"].strip('"'),
+                modified=parsedate_to_datetime(headers["Last-Modified"]).timestamp(),
+                checksum=http.decode_checksum("crc32c", headers.get(f"x-ms-meta-{CRC32C_KEY}")),
+                token=headers.get(f"x-ms-meta-{TOKEN_KEY}"),
+                gzipped=headers.get("Content-Encoding") == "gzip",
+            )
+
+    def read(self, info: ObjectInfo, start: int, into: Sequence[memoryview]) -> None:
+        headers = {"x-ms-range": http.range_header(start, into), "If-Match": f'"{info.version}"'}
+        try:
+            reply = self._session.request(
+                "Get Blob", "GET", self._url(info.key), headers, stream=True
+            )
+        except failures.Missing:
+            raise failures.Changed from None
+        if reply.headers.get("ETag", info.version).strip('"') != info.version:
+            reply.close()
+            raise failures.Changed
+        http.receive(reply.raw, reply.status_code, reply.headers, info, start, into)
+
+    def put(self, key: str, whole: Part, token: str) -> None:
+        headers = {"x-ms-blob-type": "BlockBlob", **self._new_blob(token, whole.crc32c)}
+        self.send("Put Blob", self._url(key), headers, whole.views)
+
+    def begin(self, key: str, token: str) -> "_Blocks":
+        self._url(key)
+        return _Blocks(self, key, token)
+
+    def list(self, prefix: str, recursive: bool, page: str | None, limit: int) -> Page:
+        query = {"prefix": prefix, "delimiter": "" if recursive else "/", "marker": page or ""}
+        url = self._session.url(
+            self._session.container,
+            restype="container",
+            comp="list",
+            include="metadata,copy",
+            maxresults=str(limit),
+            **{name: value for name, value in query.items() if value},
+        )
+        reply = self._session.request("List Blobs", "GET", url)
+        with _understood():
+            root = ElementTree.fromstring(reply.content)
+            return Page(
+                [_listed(blob) for blob in root.iterfind("Blobs/Blob") if _is_file(blob)],
+                [_name(folder) for folder in root.iterfind("Blobs/BlobPrefix")],
+                root.findtext("NextMarker") or None,
+            )
+
+    def delete(self, key: str) -> None:
+        with contextlib.suppress(failures.Missing):
+            self._session.request("Delete Blob", "DELETE", self._url(key))
+
+    def begin_copy(self, bucket: str, info: ObjectInfo, key: str, token: str) -> ServerCopy | None:
+        """Azure empties a copy's target first, so only a new name is copied to on the server."""
+        container, _, account = bucket.partition("@")
+        if account != self._account or self._scope:  # Copy Blob cannot set an encryption scope.
+            return None
+        headers = {
+            "x-ms-copy-source": self._session.url(container, info.key),
+            "x-ms-source-if-match": f'"{info.version}"',
+            "If-None-Match": "*",
+            **self._new_blob(token, info.checksum.value if info.checksum else None),
+        }
+        try:
+            reply = self._session.request("Copy Blob", "PUT", self._url(key), headers)
+        except Refused:
+            return None
+        if reply.headers.get("x-ms-copy-status") == "success":
+            return ServerCopy(lambda: True)
+        return ServerCopy(
+            lambda: self._is_copied(key), abort=lambda: self._discard_copy(key, token)
+        )
+
+    def put_block(self, key: str, block: str, views: Sequence[memoryview]) -> None:
+        self.send("Put Block", self._url(key, comp="block", blockid=block), self._scope, views)
+
+    def put_block_list(self, key: str, blocks: Sequence[str], token: str, crc32c: int) -> None:
+        listed = "".join(f"<Latest>{block}</Latest>" for block in blocks)
+        body = f'<?xml version="1.0" encoding="utf-8"?><BlockList>{listed}</BlockList>'.encode()
+        headers = self._new_blob(token, crc32c)
+        self.send("Put Block List", self._url(key, comp="blocklist"), headers, [memoryview(body)])
+
+    def send(
+        self, operation: str, url: str, headers: dict[str, str], views: Sequence[memoryview]
+    ) -> None:
+        digest = base64.b64encode(http.md5(views)).decode()
+        headers = {**headers, "Content-MD5": digest}
+        self._session.request(operation, "PUT", url, headers, http.Body(views))
+
+    def _properties(self, key: str) -> Any:
+        return self._session.request("Get Blob Properties", "HEAD", self._url(key)).headers
+
+    def _is_copied(self, key: str) -> bool:
+        headers = self._properties(key)
+        status: str = headers.get("x-ms-copy-status", "success")
+        if status not in ("pending", "success"):
+            cause = headers.get("x-ms-copy-status-description", status)
+            raise failures.StoreFailure(f"the server gave up the copy ({cause}). Copy it again.")
+        return status == "success"
+
+    def _discard_copy(self, key: str, token: str) -> None:
+        with contextlib.suppress(failures.Missing):
+            headers = self._properties(key)
+            ours = headers.get(f"x-ms-meta-{TOKEN_KEY}") == token
+            if ours and headers.get("x-ms-copy-status") != "success":
+                condition = {"If-Match": headers["ETag"]}
+                self._session.request("Delete Blob", "DELETE", self._url(key), condition)
+
+    def _new_blob(self, token: str, crc32c: int | None) -> dict[str, str]:
+        headers = {f"x-ms-meta-{TOKEN_KEY}": token, **self._scope, **self._tier}
+        if crc32c is not None:
+            headers[f"x-ms-meta-{CRC32C_KEY}"] = http.encode_crc32c(crc32c)
+        return headers
+
+    def _url(self, key: str, **query: str) -> str:
+        if "\\" in key or any(segment.endswith(".") for segment in key.split("/")):
+            raise failures.Invalid(
+                "Azure would store a name with a backslash, or with a dot at the end of a "
+                "segment, under another name. Choose one without."
+            )
+        return self._session.url(self._session.container, key, **query)
+
+
+connect = AzureStore
+
+
+class _Blocks:
+    """Staged blocks belong to the name, not to an upload, so ours carry this save's token."""
+
+    max_concurrency = None
+
+    def __init__(self, store: AzureStore, key: str, token: str) -> None:
+        self._store, self._key, self._token = store, key, token
+        self._blocks: dict[int, str] = {}
+
+    def put_part(self, part: Part) -> None:
+        block = base64.b64encode(f"{self._token}{part.number:010}".encode()).decode()
+        self._store.put_block(self._key, block, part.views)
+        self._blocks[part.number] = block
+
+    def complete(self, size: int, crc32c: int) -> None:
+        blocks = [block for _, block in sorted(self._blocks.items())]
+        self._store.put_block_list(self._key, blocks, self._token, crc32c)
+
+    def abort(self) -> None:
+        """Azure has no such request. The next commit to the name, or a week, clears the blocks."""
+
+
+@contextlib.contextmanager
+def _understood() -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, ValueError, ElementTree.ParseError):
+        raise failures.Transient("the server's reply could not be understood") from None
+
+
+def _name(entry: ElementTree.Element) -> str:
+    name = entry.find("Name")
+    if name is None or not name.text:
+        raise KeyError("Name")
+    return unquote(name.text) if name.get("Encoded") == "true" else name.text
+
+
+def _is_file(blob: ElementTree.Element) -> bool:
+    copied = (blob.findtext("Properties/CopyStatus") or "success") == "success"
+    return copied and blob.findtext("Metadata/hdi_isfolder") != "true"
+
+
+def _listed(blob: ElementTree.Element) -> ObjectInfo:
+    found = {child.tag: child.text or "" for child in blob.iterfind("Properties/*")}
+    modified = parsedate_to_datetime(found["Last-Modified"]).timestamp()
+    return ObjectInfo(_name(blob), int(found["Content-Length"]), found["Etag"].strip('"'), modified)
