@@ -12,6 +12,7 @@ from cloudckpt.options import Options
 from cloudckpt.stores import failures, http
 from cloudckpt.stores.azure_session import Refused, Session, portable
 from cloudckpt.stores.base import CRC32C_KEY, TOKEN_KEY, Limits, ObjectInfo, Page, Part, ServerCopy
+from cloudckpt.stores.unfinished import Unfinished
 
 __all__ = ["connect", "portable"]
 
@@ -156,6 +157,12 @@ class AzureStore:
                 "segment, under another name. Choose one without."
             )
         return self._session.url(self._session.container, key, **query)
+
+    def list_unfinished(self, prefix: str, page: str | None) -> None:
+        """Azure has no uploads, only staged blocks, which expire after a week."""
+
+    def abort_unfinished(self, upload: Unfinished) -> None:
+        """None is ever listed, and Azure has no request that would discard staged blocks."""
 
 
 connect = AzureStore

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from cloudckpt.options import MIB
+from cloudckpt.stores.unfinished import Unfinished, UnfinishedPage
 from cloudckpt.version import __version__
 
 USER_AGENT = f"cloudckpt/{__version__}"
@@ -110,3 +111,9 @@ class Store(Protocol):
 
     def begin_copy(self, bucket: str, info: ObjectInfo, key: str, token: str) -> ServerCopy | None:
         """Copy from `bucket` of the same service. None if the bytes must pass through us."""
+
+    def list_unfinished(self, prefix: str, page: str | None) -> UnfinishedPage | None:
+        """One page of the uploads below a folder. None if the service clears them by itself."""
+
+    def abort_unfinished(self, upload: Unfinished) -> None:
+        """Aborting what is not there succeeds."""

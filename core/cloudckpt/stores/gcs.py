@@ -8,10 +8,11 @@ from typing import Any
 from urllib.parse import quote
 
 from cloudckpt.options import Options
-from cloudckpt.stores import failures, http
+from cloudckpt.stores import failures, gcs_unfinished, http
 from cloudckpt.stores.base import TOKEN_KEY, Limits, Multipart, ObjectInfo, Page, Part, ServerCopy
 from cloudckpt.stores.gcs_session import Session, parsed, portable, xml_field
 from cloudckpt.stores.gcs_uploads import Resumable, XmlMultipart
+from cloudckpt.stores.unfinished import Unfinished, UnfinishedPage
 
 __all__ = ["connect", "portable"]
 
@@ -173,6 +174,13 @@ class GcsStore:
 
     def _kms(self, name: str) -> dict[str, str]:
         return {name: self._options.kms_key} if self._options.kms_key else {}
+
+    def list_unfinished(self, prefix: str, page: str | None) -> UnfinishedPage:
+        return gcs_unfinished.fetch(self._session, self._bucket, prefix, page)
+
+    def abort_unfinished(self, upload: Unfinished) -> None:
+        url = f"{self._session.endpoint}/{self._bucket}/{_quoted(upload.key)}"
+        XmlMultipart(self._session, url, upload.id).abort()
 
 
 connect = GcsStore

@@ -24,6 +24,7 @@ _PERMISSIONS = {
     "objects.insert": "storage.objects.create, and storage.objects.delete to overwrite",
     "objects.rewrite": "storage.objects.get on the source and storage.objects.create on the target",
     "multipartUploads.create": "storage.multipartUploads.create and storage.objects.create",
+    "multipartUploads.list": "storage.multipartUploads.list",
     "multipartUploads.abort": "storage.multipartUploads.abort",
 }
 _SIGN_IN = (

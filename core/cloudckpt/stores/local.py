@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from cloudckpt import libc
 from cloudckpt.stores.base import Limits, ObjectInfo, Page, Part
 from cloudckpt.stores.failures import Changed, DiskFailure, Invalid, Missing
+from cloudckpt.stores.unfinished import Unfinished, UnfinishedPage
 
 TEMPORARY_SUFFIX = ".cloudckpt-tmp"
 
@@ -88,6 +89,18 @@ class LocalStore:
 
     def begin_copy(self, bucket: str, info: ObjectInfo, key: str, token: str) -> None:
         return None
+
+    @_translated()
+    def list_unfinished(self, prefix: str, page: str | None) -> UnfinishedPage:
+        found = []
+        for folder, _, names in os.walk(prefix):
+            for path in (os.path.join(folder, n) for n in names if n.endswith(TEMPORARY_SUFFIX)):
+                with contextlib.suppress(FileNotFoundError):
+                    found.append(Unfinished(path, "", os.lstat(path).st_mtime))
+        return UnfinishedPage(found, None)
+
+    def abort_unfinished(self, upload: Unfinished) -> None:
+        self.delete(upload.key)
 
 
 class _FileAside:

@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from cloudckpt.options import MIB, Options
-from cloudckpt.stores import failures, http
+from cloudckpt.stores import failures, http, s3_unfinished
 from cloudckpt.stores.base import (
     CRC32C_KEY,
     TOKEN_KEY,
@@ -21,6 +21,7 @@ from cloudckpt.stores.base import (
 )
 from cloudckpt.stores.s3_client import Client, Rejected, portable, understood
 from cloudckpt.stores.s3_uploads import Dialect, S3Multipart, checks_checksums
+from cloudckpt.stores.unfinished import Unfinished, UnfinishedPage
 
 __all__ = ["connect", "portable"]
 
@@ -127,6 +128,13 @@ class S3Store:
         if "ETag" not in reply.get("CopyObjectResult", {}):
             raise failures.Transient("the server did not confirm the copy")
         return True
+
+    def list_unfinished(self, prefix: str, page: str | None) -> UnfinishedPage:
+        return s3_unfinished.fetch(self._client, prefix, page)
+
+    def abort_unfinished(self, upload: Unfinished) -> None:
+        with contextlib.suppress(failures.UploadGone, failures.Missing):
+            self._client.call("abort_multipart_upload", Key=upload.key, UploadId=upload.id)
 
 
 connect = S3Store

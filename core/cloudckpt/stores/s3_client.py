@@ -27,6 +27,7 @@ _PERMISSIONS = {
     "head_object": "s3:GetObject, and s3:ListBucket, without which a missing object is denied too",
     "get_object": "s3:GetObject",
     "list_objects_v2": "s3:ListBucket",
+    "list_multipart_uploads": "s3:ListBucketMultipartUploads",
     "delete_object": "s3:DeleteObject",
     "abort_multipart_upload": "s3:AbortMultipartUpload",
     "copy_object": "s3:GetObject on the source and s3:PutObject on the target",
