@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import hashlib
 import random
 import subprocess
 import sys
@@ -31,21 +32,31 @@ def crc32c_text(data):
     return base64.b64encode(checksums.crc32c(data).to_bytes(4)).decode()
 
 
+def md5_text(data):
+    return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+
+
 def is_part(request):
-    return request.method == "PUT" and "partNumber" in request.query
+    return request.method == "PUT" and bool({"partNumber", "blockid"} & set(request.query))
 
 
 def is_completion(request):
+    if request.method == "PUT":
+        return request.query.get("comp") == "blocklist"
     return request.method == "POST" and "uploadId" in request.query
 
 
+def range_of(request):
+    return request.headers.get("Range") or request.headers.get("x-ms-range")
+
+
 def is_download(request):
-    return request.method == "GET" and "Range" in request.headers
+    return request.method == "GET" and range_of(request) is not None
 
 
 def downloaded(proxy):
     """Bytes that ranged reads have asked for, whether or not they were waited for."""
-    spans = (r.headers["Range"].removeprefix("bytes=") for r in proxy.requests if is_download(r))
+    spans = (range_of(r).removeprefix("bytes=") for r in proxy.requests if is_download(r))
     return sum(int(last) - int(first) + 1 for first, last in (span.split("-") for span in spans))
 
 

@@ -122,9 +122,11 @@ def test_a_denial_names_the_permission(bucket, intercept, use):
     with pytest.raises(PermissionError) as caught:
         use(bucket.url("object"))
 
-    needed = {"gs": ("storage.objects.get", "storage.objects.create")}.get(
-        bucket.server.scheme, ("s3:GetObject", "s3:PutObject")
-    )
+    needed = {
+        "gs": ("storage.objects.get", "storage.objects.create"),
+        "s3": ("s3:GetObject", "s3:PutObject"),
+        "az": ("Storage Blob Data Reader", "Storage Blob Data Contributor"),
+    }[bucket.server.scheme]
     assert_explains(caught, bucket.url("object"), "denied", needed[use is not read])
     assert len(proxy.requests) <= 2
 
@@ -294,7 +296,9 @@ def test_a_client_and_an_endpoint_exclude_each_other(gcs):
 
 
 @pytest.mark.parametrize("wrap", [lambda c: c, lambda c: lambda: c], ids=["client", "function"])
-@pytest.mark.parametrize("kinds", [("gcs", "moto"), ("moto", "gcs")], ids=str)
+@pytest.mark.parametrize(
+    "kinds", [("gcs", "moto"), ("moto", "gcs"), ("azurite", "gcs"), ("moto", "azurite")], ids=str
+)
 def test_the_client_of_another_store(make_folder, kinds, wrap):
     bucket, other = map(make_folder, kinds)
 
@@ -347,6 +351,11 @@ NAMES = [
 PATH_LIKE_NAMES = ["a//b", "a/../b", "a/./b", "/a"]
 
 
+def allowed_names(folder):
+    """Azure reads a backslash as a slash, so there it is refused."""
+    return [name for name in NAMES if folder.kind != "azurite" or "\\" not in name]
+
+
 def assert_literal(folder, names):
     for name in names:
         write(folder.url(f"run/{name}"), data=name.encode())
@@ -359,11 +368,11 @@ def assert_literal(folder, names):
 
 
 def test_names_are_literal(folder):
-    assert_literal(folder, NAMES)
+    assert_literal(folder, allowed_names(folder))
 
 
 def test_names_are_literal_in_an_upload_in_parts(folder):
-    name = "".join(NAMES)
+    name = "".join(allowed_names(folder))
 
     write_parts(folder.url(name))
 
@@ -389,7 +398,11 @@ def test_s3_names_are_sent_as_they_are(make_folder, intercept, name):
 
 @pytest.mark.parametrize(
     ("kind", "name"),
-    [("gcs", ".."), ("gcs", "a\nb"), ("gcs", "x" * 1025), ("minio", "a/../b"), ("minio", "a//b")],
+    [
+        *(("gcs", name) for name in ("..", "a\nb", "x" * 1025)),
+        *(("minio", name) for name in ("a/../b", "a//b")),
+        *(("azurite", name) for name in ("a/../b", "a/./b", "a\\b", "a.", "a./b")),
+    ],
     ids=lambda value: value[:8],
 )
 def test_a_name_that_the_server_does_not_allow(make_folder, kind, name):
@@ -419,6 +432,10 @@ def test_a_client_in_options_is_used_in_place_of_the_environment(bucket, interce
 def test_the_callers_client_behaves_as_before(bucket, intercept):
     proxy, name = intercept(bucket), bucket.root.partition("://")[2]
     client = bucket.server.client(proxy.endpoint)
+    if bucket.server.scheme == "az":  # Its first retry would wait for 15 s.
+        client = type(client)(
+            client.url, client.credential, initial_backoff=0, random_jitter_range=0
+        )
 
     def own_requests():
         """What the client sends for an upload of its own whose first try fails."""
@@ -426,6 +443,8 @@ def test_the_callers_client_behaves_as_before(bucket, intercept):
         proxy.rule = once(lambda request: request.method != "GET", Status(503))
         if bucket.server.scheme == "gs":
             client.bucket(name).blob("own").upload_from_string(b"own")
+        elif bucket.server.scheme == "az":
+            client.get_blob_client(name, "own").upload_blob(b"own", overwrite=True)
         else:
             client.put_object(Bucket=name, Key="own", Body=b"own")
         proxy.rule = None

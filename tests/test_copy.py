@@ -12,7 +12,7 @@ from cloudckpt.stores import s3
 from tests.servers.proxy import After, CorruptReply, Status, nth, once
 from tests.support import KIB, PART, SMALL_PARTS, is_download, is_part, noise
 
-PAIRS = list(itertools.product(["local", "gcs", "minio"], repeat=2))
+PAIRS = list(itertools.product(["local", "gcs", "minio", "azurite"], repeat=2))
 TREE = {"a": b"1", "empty": b"", "sub/b": b"22", "sub/deep/c d+e": b"333"}
 
 
@@ -115,7 +115,7 @@ def test_a_failed_copy_in_parts_leaves_the_old_target(large_on_s3, intercept):
     assert large_on_s3.unfinished() == []
 
 
-@pytest.mark.parametrize("kind", ["gcs", "minio"])
+@pytest.mark.parametrize("kind", ["gcs", "minio", "azurite"])
 def test_a_source_that_is_replaced_meanwhile_is_not_copied(make_folder, intercept, kind):
     bucket = make_folder(kind)
     bucket.put("source", b"old")

@@ -263,7 +263,7 @@ def perform(file, name, argument):
     return getattr(file, name)(argument)
 
 
-@pytest.mark.parametrize("kind", ["local", "gcs"])
+@pytest.mark.parametrize("kind", ["local", "gcs", "azurite"])
 def test_it_reads_like_bytesio(make_folder, monkeypatch, kind):
     folder = make_folder(kind)
     folder.put("object", noise(MODEL_SIZE))

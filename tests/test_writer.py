@@ -32,6 +32,7 @@ from tests.support import (
     crc32c_text,
     is_completion,
     is_part,
+    md5_text,
     noise,
     run_python,
 )
@@ -137,17 +138,23 @@ def test_the_caller_may_reuse_its_buffer_at_once(gcs, intercept):
     assert gcs.get("object") == noise(LARGE)
 
 
-def test_each_part_carries_its_crc32c(bucket, intercept):
-    proxy, data = intercept(bucket), noise(LARGE)
+def test_each_part_carries_its_checksum(bucket, intercept):
+    proxy, data, sent = intercept(bucket), noise(LARGE), {}
+    header, text_of = {
+        "gs": ("x-goog-hash", lambda part: f"crc32c={crc32c_text(part)}"),
+        "s3": ("x-amz-checksum-crc32c", crc32c_text),
+        "az": ("Content-MD5", md5_text),
+    }[bucket.server.scheme]
+
+    def note(request):
+        if is_part(request):
+            sent[data.index(request.body[:100])] = request.headers[header]
+
+    proxy.rule = note
 
     write(bucket.url("object"), data)
 
-    sent = {
-        int(request.query["partNumber"]): request.headers.get("x-amz-checksum-crc32c")
-        or request.headers["x-goog-hash"].removeprefix("crc32c=")
-        for request in filter(is_part, proxy.requests)
-    }
-    assert sent == {n + 1: crc32c_text(data[n * PART : (n + 1) * PART]) for n in range(3)}
+    assert sent == {at: text_of(data[at : at + PART]) for at in range(0, LARGE, PART)}
 
 
 def test_a_small_object_carries_its_crc32c(bucket, intercept):
@@ -220,7 +227,7 @@ def test_abort_discards_even_if_the_block_ends_normally(folder):
 
     with cloudckpt.open(folder.url("object"), "wb", options=SMALL_PARTS) as file:
         file.write(noise(PART + 1))
-        assert folder.unfinished()
+        assert folder.unfinished() or folder.kind == "azurite"  # Azure has no uploads to list.
         file.abort()
 
     assert_untouched(folder)
@@ -240,7 +247,10 @@ def test_ctrl_c_while_waiting_for_the_server_discards(bucket, intercept, moment)
     bucket.put("object", b"old")
 
     def interrupt(request):
-        if "uploads" in request.query if moment == "start" else request.body_size == 1:
+        starts = (
+            request.body_size == PART if bucket.kind == "azurite" else "uploads" in request.query
+        )
+        if starts if moment == "start" else request.body_size == 1:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             return Delay(0.1)
         return None
@@ -356,10 +366,11 @@ def test_every_request_names_us_and_accepts_the_charges(bucket, intercept):
     with cloudckpt.open(bucket.url("small"), options=options) as file:
         file.read()
 
-    on_gcs = bucket.root.startswith("gs:")
-    name, value = (
-        ("x-goog-user-project", "test") if on_gcs else ("x-amz-request-payer", "requester")
-    )
+    name, value = {
+        "gs": ("x-goog-user-project", "test"),
+        "s3": ("x-amz-request-payer", "requester"),
+        "az": ("x-amz-request-payer", None),  # On Azure the owner always pays.
+    }[bucket.server.scheme]
     assert {request.headers.get(name) for request in proxy.requests} == {value}
     agents = {request.headers["User-Agent"].split()[0] for request in proxy.requests}
     assert agents == {f"cloudckpt/{cloudckpt.__version__}"}

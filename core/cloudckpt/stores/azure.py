@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import hashlib
 from collections.abc import Iterator, Sequence
 from email.utils import parsedate_to_datetime
 from typing import Any
@@ -10,10 +11,14 @@ from xml.etree import ElementTree
 
 from cloudckpt.options import Options
 from cloudckpt.stores import failures, http
-from cloudckpt.stores.azure_session import Refused, Session, portable
+from cloudckpt.stores.azure_session import Busy, Refused, Session, portable
 from cloudckpt.stores.base import CRC32C_KEY, TOKEN_KEY, Limits, ObjectInfo, Page, Part, ServerCopy
 
 __all__ = ["connect", "portable"]
+
+_ID_SIZE = 42
+_SMALLEST_ID = 10
+"""Bytes in a block's ID. Fewer could not tell the blocks of two writers apart."""
 
 
 class AzureStore:
@@ -28,7 +33,7 @@ class AzureStore:
     def stat(self, key: str) -> ObjectInfo:
         headers = self._properties(key)
         # An account with a hierarchical namespace has a blob for each folder.
-        if headers.get("x-ms-meta-hdi_isfolder") == "true":
+        if headers.get("x-ms-meta-hdi_isfolder", "").lower() == "true":
             raise failures.Missing
         if headers.get("x-ms-copy-status", "success") != "success":
             raise failures.Missing
@@ -76,7 +81,7 @@ class AzureStore:
         )
         reply = self._session.request("List Blobs", "GET", url)
         with _understood():
-            root = ElementTree.fromstring(reply.content)
+            root = _document(reply.content, "EnumerationResults")
             return Page(
                 [_listed(blob) for blob in root.iterfind("Blobs/Blob") if _is_file(blob)],
                 [_name(folder) for folder in root.iterfind("Blobs/BlobPrefix")],
@@ -93,20 +98,34 @@ class AzureStore:
         if account != self._account or self._scope:  # Copy Blob cannot set an encryption scope.
             return None
         headers = {
-            "x-ms-copy-source": self._session.url(container, info.key),
+            "x-ms-copy-source": self._session.source_url(container, info.key),
             "x-ms-source-if-match": f'"{info.version}"',
             "If-None-Match": "*",
             **self._new_blob(token, info.checksum.value if info.checksum else None),
         }
         try:
             reply = self._session.request("Copy Blob", "PUT", self._url(key), headers)
-        except Refused:
-            return None
-        if reply.headers.get("x-ms-copy-status") == "success":
-            return ServerCopy(lambda: True)
+        except (Refused, Busy):
+            # What holds the name may be this very copy, if the reply to an earlier try was lost.
+            if self._own_copy(key, token) is None:
+                return None
+        else:
+            if reply.headers.get("x-ms-copy-status") == "success":
+                return ServerCopy(lambda: True)
         return ServerCopy(
-            lambda: self._is_copied(key), abort=lambda: self._discard_copy(key, token)
+            lambda: self._is_copied(key, token), abort=lambda: self._discard_copy(key, token)
         )
+
+    def staged_id_size(self, key: str) -> int | None:
+        """The size of the IDs of the blocks that wait under this name, if there are any."""
+        url = self._url(key, comp="blocklist", blocklisttype="uncommitted")
+        try:
+            reply = self._session.request("Get Block List", "GET", url)
+        except failures.Missing:
+            return None
+        with _understood():
+            name = _document(reply.content, "BlockList").findtext("UncommittedBlocks/Block/Name")
+            return len(base64.b64decode(name)) if name else None
 
     def put_block(self, key: str, block: str, views: Sequence[memoryview]) -> None:
         self.send("Put Block", self._url(key, comp="block", blockid=block), self._scope, views)
@@ -127,8 +146,21 @@ class AzureStore:
     def _properties(self, key: str) -> Any:
         return self._session.request("Get Blob Properties", "HEAD", self._url(key)).headers
 
-    def _is_copied(self, key: str) -> bool:
-        headers = self._properties(key)
+    def _own_copy(self, key: str, token: str) -> Any:
+        """The properties of the blob, unless it is gone or is somebody else's."""
+        with contextlib.suppress(failures.Missing):
+            headers = self._properties(key)
+            if headers.get(f"x-ms-meta-{TOKEN_KEY}") == token:
+                return headers
+        return None
+
+    def _is_copied(self, key: str, token: str) -> bool:
+        headers = self._own_copy(key, token)
+        if headers is None:
+            raise failures.StoreFailure(
+                "the target was replaced or removed during the copy. Check that no second writer "
+                "is at work on this name."
+            )
         status: str = headers.get("x-ms-copy-status", "success")
         if status not in ("pending", "success"):
             cause = headers.get("x-ms-copy-status-description", status)
@@ -136,10 +168,15 @@ class AzureStore:
         return status == "success"
 
     def _discard_copy(self, key: str, token: str) -> None:
-        with contextlib.suppress(failures.Missing):
-            headers = self._properties(key)
-            ours = headers.get(f"x-ms-meta-{TOKEN_KEY}") == token
-            if ours and headers.get("x-ms-copy-status") != "success":
+        """An unfinished copy is an empty blob, which cannot be changed until the copy has ended."""
+        headers = self._own_copy(key, token)
+        if headers and headers.get("x-ms-copy-status") == "pending":
+            url = self._url(key, comp="copy", copyid=headers.get("x-ms-copy-id", ""))
+            with contextlib.suppress(Refused, failures.Missing):  # It has ended meanwhile.
+                self._session.request("Abort Copy Blob", "PUT", url, {"x-ms-copy-action": "abort"})
+            headers = self._own_copy(key, token)
+        if headers and headers.get("x-ms-copy-status", "success") != "success":
+            with contextlib.suppress(failures.Missing):
                 condition = {"If-Match": headers["ETag"]}
                 self._session.request("Delete Blob", "DELETE", self._url(key), condition)
 
@@ -169,11 +206,32 @@ class _Blocks:
     def __init__(self, store: AzureStore, key: str, token: str) -> None:
         self._store, self._key, self._token = store, key, token
         self._blocks: dict[int, str] = {}
+        self._id_size = _ID_SIZE
 
     def put_part(self, part: Part) -> None:
-        block = base64.b64encode(f"{self._token}{part.number:010}".encode()).decode()
+        try:
+            self._stage(part, self._id_size)
+        except Refused as refusal:
+            if refusal.code != "InvalidBlobOrBlock":
+                raise
+            self._stage(part, self._adopt_id_size())
+
+    def _stage(self, part: Part, id_size: int) -> None:
+        name = hashlib.shake_128(self._token.encode()).digest(id_size - 4) + part.number.to_bytes(4)
+        block = base64.b64encode(name).decode()
         self._store.put_block(self._key, block, part.views)
         self._blocks[part.number] = block
+
+    def _adopt_id_size(self) -> int:
+        """All staged IDs must be equally long, even those that another tool's dead upload left."""
+        size = self._store.staged_id_size(self._key) or self._id_size
+        if size < _SMALLEST_ID:
+            raise failures.StoreFailure(
+                "another tool's unfinished upload holds this name, for up to a week. Save under "
+                "another name, or save a small file under this one first."
+            )
+        self._id_size = size
+        return size
 
     def complete(self, size: int, crc32c: int) -> None:
         blocks = [block for _, block in sorted(self._blocks.items())]
@@ -191,6 +249,14 @@ def _understood() -> Iterator[None]:
         raise failures.Transient("the server's reply could not be understood") from None
 
 
+def _document(content: bytes, tag: str) -> ElementTree.Element:
+    """Any other XML, such as a gateway's page, would read as an empty list."""
+    root = ElementTree.fromstring(content)
+    if root.tag != tag:
+        raise KeyError(tag)
+    return root
+
+
 def _name(entry: ElementTree.Element) -> str:
     name = entry.find("Name")
     if name is None or not name.text:
@@ -200,7 +266,8 @@ def _name(entry: ElementTree.Element) -> str:
 
 def _is_file(blob: ElementTree.Element) -> bool:
     copied = (blob.findtext("Properties/CopyStatus") or "success") == "success"
-    return copied and blob.findtext("Metadata/hdi_isfolder") != "true"
+    metadata = {item.tag.lower(): item.text or "" for item in blob.iterfind("Metadata/*")}
+    return copied and metadata.get("hdi_isfolder", "").lower() != "true"
 
 
 def _listed(blob: ElementTree.Element) -> ObjectInfo:

@@ -1,10 +1,12 @@
 """Authorised requests to Azure Blob Storage, and the reading of its errors."""
 
 import functools
+import logging
 import os
 import re
 import threading
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
@@ -24,10 +26,31 @@ _SIGN_IN = (
     "Set AZURE_STORAGE_CONNECTION_STRING, or set AZURE_STORAGE_ACCOUNT_NAME and sign in with "
     "`az login` or a managed identity, or pass a client in Options."
 )
+_BAD_NAME = ("InvalidResourceName", "InvalidUri", "OutOfRangeInput")
+_requesting = ContextVar("cloudckpt_azure_request", default=False)
 
 
 class Refused(failures.StoreFailure):
     """An error that has no general meaning, but may have one for the caller."""
+
+    def __init__(self, text: str, code: str) -> None:
+        super().__init__(text)
+        self.code = code
+
+
+class Busy(failures.Transient):
+    """The name is the target of a copy that has not ended."""
+
+
+def _hide_signature(record: logging.LogRecord) -> bool:
+    """urllib3 logs the URL of each request, and a SAS is part of that."""
+    if _requesting.get():
+        record.msg, record.args = re.sub(r"\bsig=[^&\s]+", "sig=...", record.getMessage()), ()
+    return True
+
+
+logging.getLogger("urllib3.connection").addFilter(_hide_signature)
+logging.getLogger("urllib3.connectionpool").addFilter(_hide_signature)
 
 
 class Session:
@@ -45,6 +68,11 @@ class Session:
         parameters = "&".join(filter(None, [base.query, urlencode(query, quote_via=quote)]))
         return base._replace(path=path, query=parameters).geturl()
 
+    def source_url(self, container: str, key: str) -> str:
+        """The pipeline adds an `AzureSasCredential` to a request's URL, but not to a source's."""
+        url, signature = self.url(container, key), getattr(self._client.credential, "signature", "")
+        return f"{url}?{signature.lstrip('?')}" if signature else url
+
     def request(
         self,
         operation: str,
@@ -60,24 +88,8 @@ class Session:
         if method == "PUT":
             request.headers["Content-Length"] = str(len(body or ()))
             request.data = body or None  # type: ignore[assignment]
-        client, timeout = self._client, attempt.current.get().timeout
-        try:
-            reply = client._pipeline.run(
-                request, stream=True, connection_timeout=timeout, read_timeout=timeout
-            ).http_response.internal_response
-            if reply.status_code >= 300 or not stream:
-                _ = reply.content  # Reading the body frees the connection.
-        except errors.ClientAuthenticationError as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise failures.Denied(
-                f"there are no usable Azure credentials ({cause}). {_SIGN_IN}"
-            ) from None
-        except (
-            errors.AzureError,
-            requests.RequestException,
-            urllib3.exceptions.HTTPError,
-        ) as error:
-            raise http.connection_failure(error) from None
+        client = self._client
+        reply = _send(client, request, stream)
         if reply.status_code < 300:
             return reply
         failure = self._failure(operation, reply)
@@ -98,55 +110,93 @@ class Session:
             raise failures.Invalid(
                 f"the Azure settings are invalid ({error}). {_SIGN_IN}"
             ) from None
-        account = self._host.partition(".")[0]
-        if account and given.account_name not in (None, account):
-            raise failures.Invalid(
-                f"the credentials are for the account {given.account_name!r}. "
-                f"Pass a client for {account!r} in Options."
-            )
-        url, credential, verify = _recipe(given)
+        url, credential, settings = _recipe(given)
+        _check_account(given.account_name, self._host)
         session = http.with_own_pool(requests.Session())
         return BlobServiceClient(
             url,
             credential,
-            transport=RequestsTransport(session=session, connection_verify=verify),
+            transport=RequestsTransport(session=session, **settings),
             user_agent=USER_AGENT,
             retry_total=0,
+            permit_redirects=False,  # A 303 turns a write into a read, which then succeeds.
+            http_logging_level=logging.DEBUG,  # Or each part would add a page to an INFO log.
+            **settings,
         )
 
     def _failure(self, operation: str, reply: Any) -> failures.StoreFailure:
         status, code = reply.status_code, reply.headers.get("x-ms-error-code", "")
         answer = f"{status} {code or reply.reason}"
-        if status == 401 or (status == 403 and re.search("expir|time frame", reply.text)):
+        # The status is the source's, and says nothing of the target or of our own access.
+        if code == "CannotVerifyCopySource":
+            return Refused(f"the server could not read the source ({answer})", code)
+        # An expired SAS is AuthenticationFailed, and the reply to a HEAD has no text to say so.
+        if status == 401 or code in ("AuthenticationFailed", "PublicAccessNotPermitted"):
             return failures.Expired(f"the credentials were refused ({answer}). {_SIGN_IN}")
-        if status == 403 and code != "CannotVerifyCopySource":
+        if status == 403:
             role = "Reader" if operation.startswith(("Get", "List")) else "Contributor"
             return failures.denied(operation, answer, f"the role Storage Blob Data {role}")
         if code == "ContainerNotFound" or (status == 404 and operation == "List Blobs"):
             return failures.MissingBucket(self.container)
         if code == "Md5Mismatch" or (status == 400 and "contentMD5 doesn't match" in reply.text):
             return failures.Damaged(f"the upload was damaged on its way ({answer})")
+        if code in _BAD_NAME:
+            return failures.Invalid(
+                f"Azure does not allow this name ({answer}). A container's has 3 to 63 small "
+                "letters, digits and hyphens, and a blob's has up to 1,024 characters."
+            )
+        if code in ("BlobArchived", "BlobBeingRehydrated"):
+            return Refused(f"it is in the archive tier ({answer}). Rehydrate it first.", code)
         if code == "InvalidBlockList":
             return failures.UploadGone()
         if code == "PendingCopyOperation":
-            return failures.Transient("another copy to this name is still running")
+            return Busy("a copy to this name is still running")
         if status == 404 and operation != "Copy Blob":
             return failures.Missing()
-        if status == 412 and operation == "Get Blob":
+        if status in (412, 416) and operation == "Get Blob":
             return failures.Changed()
         failure = failures.by_status(status, answer)
-        return failure if isinstance(failure, failures.Transient) else Refused(str(failure))
+        return failure if isinstance(failure, failures.Transient) else Refused(str(failure), code)
+
+
+def _send(client: Any, request: HttpRequest, stream: bool) -> Any:
+    timeout, token = attempt.current.get().timeout, _requesting.set(True)
+    try:
+        reply = client._pipeline.run(
+            request, stream=True, connection_timeout=timeout, read_timeout=timeout
+        ).http_response.internal_response
+        if reply.status_code >= 300 or not stream:
+            _ = reply.content  # Reading the body frees the connection.
+        return reply
+    except errors.ClientAuthenticationError as error:
+        # azure-identity reports a dropped connection to the token service as this error too.
+        if isinstance(error.__cause__, errors.ServiceRequestError | errors.ServiceResponseError):
+            raise http.connection_failure(error) from None
+        cause = str(error).strip().partition("\n")[0]
+        raise failures.Denied(
+            f"there are no usable Azure credentials ({cause}). {_SIGN_IN}"
+        ) from None
+    except (errors.AzureError, requests.RequestException, urllib3.exceptions.HTTPError) as error:
+        raise http.connection_failure(error) from None
+    finally:
+        _requesting.reset(token)
 
 
 def portable(client: Any) -> Callable[[], Any]:
-    url, credential, verify = _recipe(client)
-    return functools.partial(BlobServiceClient, url, credential, connection_verify=verify)
+    url, credential, settings = _recipe(client)
+    return functools.partial(BlobServiceClient, url, credential, **settings)
 
 
-def _recipe(client: Any) -> tuple[str, Any, Any]:
+def _recipe(client: Any) -> tuple[str, Any, dict[str, Any]]:
+    """The address, the credential and the network settings from which a client can be rebuilt."""
     if not isinstance(client, BlobServiceClient):
         raise failures.Invalid(
             f"Options.client is a {type(client).__name__}. Pass a BlobServiceClient."
+        )
+    if client.require_encryption or client.key_encryption_key:
+        raise failures.Invalid(
+            "Options.client encrypts on the client, which cloudckpt cannot do. Pass one that "
+            "does not, and name an encryption scope in Options.kms_key."
         )
     credential = client.credential
     if hasattr(credential, "account_key"):
@@ -154,8 +204,22 @@ def _recipe(client: Any) -> tuple[str, Any, Any]:
             "account_name": credential.account_name,
             "account_key": credential.account_key,
         }
-    settings = getattr(client._pipeline._transport, "connection_config", None)
-    return client.url, credential, getattr(settings, "verify", True)
+    connection = getattr(client._pipeline._transport, "connection_config", None)
+    settings = {
+        "connection_verify": getattr(connection, "verify", True),
+        "connection_cert": getattr(connection, "cert", None),
+        "proxies": getattr(client._config.proxy_policy, "proxies", None),
+    }
+    return client.url, credential, settings
+
+
+def _check_account(owner: str | None, host: str) -> None:
+    account = host.partition(".")[0]
+    if account and owner and owner != account:
+        raise failures.Invalid(
+            f"the credentials are for the account {owner!r}. "
+            f"Pass a client for {account!r} in Options."
+        )
 
 
 def _from_environment(endpoint: str | None, host: str) -> Any:
@@ -169,7 +233,10 @@ def _from_environment(endpoint: str | None, host: str) -> Any:
             path=ours.path.strip("/") or theirs.path, query=ours.query or theirs.query
         )
         return BlobServiceClient(moved.geturl(), credential)
-    account = host.partition(".")[0] or _variable("ACCOUNT_NAME", "ACCOUNT")
+    owner = _variable("ACCOUNT_NAME", "ACCOUNT")
+    if _variable("ACCOUNT_KEY", "KEY", "SAS_TOKEN"):  # Unlike an identity, these fit one account.
+        _check_account(owner, host)
+    account = host.partition(".")[0] or owner
     if not endpoint and not account:
         raise failures.Denied(f"no Azure storage account is configured. {_SIGN_IN}")
     host = host.replace(".dfs.", ".blob.") or f"{account}.blob.core.windows.net"
