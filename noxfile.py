@@ -46,7 +46,7 @@ def tests(session: nox.Session) -> None:
 @nox.session
 def lint(session: nox.Session) -> None:
     """Check style, formatting and types."""
-    install(session, "lint")
+    install(session, "lint", extras="all")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
