@@ -1,0 +1,5 @@
+"""The `cloudckpt` command."""
+
+from cloudckpt.cli.app import main
+
+__all__ = ["main"]
