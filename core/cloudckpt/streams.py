@@ -4,6 +4,7 @@ from typing import Any, Literal, overload
 
 from cloudckpt.location import Location, Url, parse
 from cloudckpt.options import Options, or_default
+from cloudckpt.retention.overwrite import sparing_pins, sparing_pins_if_large
 from cloudckpt.transfer import pending
 from cloudckpt.transfer.place import Place
 from cloudckpt.transfer.reader import Reader
@@ -30,7 +31,7 @@ def open(url: Url, mode: str = "rb", *, options: Options | None = None) -> Reade
     """
     place = Place.of(url, options)
     if mode == "wb":
-        return Writer(place)
+        return Writer(place, sparing_pins_if_large)
     if mode != "rb":
         raise ValueError(
             f'Cannot open {place} with mode {mode!r}. Use "rb" or "wb", '
@@ -75,7 +76,7 @@ class GcsCheckpoint:
 
     def writer(self, object_name: str) -> Writer:
         """A file that commits when its `with` block ends normally."""
-        return open(self._url(object_name), "wb", options=self._options)
+        return Writer(Place.of(self._url(object_name), self._options), sparing_pins)
 
     def reader(self, object_name: str) -> Reader:
         """A seekable file on the object's current version."""

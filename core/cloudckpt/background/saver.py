@@ -13,6 +13,7 @@ from cloudckpt.background.queue import Job, Outcome, Queue
 from cloudckpt.background.snapshot import Block, Snapshot
 from cloudckpt.location import Location
 from cloudckpt.options import MIB
+from cloudckpt.retention.overwrite import sparing_pins
 from cloudckpt.transfer import ledger, pending
 from cloudckpt.transfer.place import Place
 from cloudckpt.transfer.upload import Upload
@@ -62,7 +63,7 @@ class _Save:
 
     def run(self) -> SaveStats:
         try:
-            with Upload(self.place, self.block_bytes + self.other_bytes) as upload:
+            with Upload(self.place, self.block_bytes + self.other_bytes, sparing_pins) as upload:
                 self.write(upload, self.blocks)
         finally:
             self.blocks = ()

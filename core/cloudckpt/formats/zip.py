@@ -1,34 +1,23 @@
 """The members of a zip archive, where their bytes lie, and whether those bytes are right."""
 
-import io
+import functools
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
+from cloudckpt.formats.base import MAX_HEADER, Check, Malformed, OverLimit, Read
+from cloudckpt.formats.data import Data, File, Window
 from cloudckpt.options import MIB
 
 MAGIC = b"PK\3\4"
-MAX_DIRECTORY = 256 * MIB
 LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 _HAS_DESCRIPTOR = 0x8
 _UTF8 = 0x800
 # What the standard library raises on malformed archives.
 _MALFORMED = (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, struct.error)
-
-
-class Malformed(Exception):
-    """The text says what is wrong."""
-
-
-class Bytes(Protocol):
-    @property
-    def size(self) -> int: ...
-
-    def read(self, start: int, size: int) -> bytes: ...
 
 
 @dataclass(frozen=True)
@@ -55,6 +44,8 @@ class Member:
 
     def start(self, header: bytes | memoryview) -> int:
         """Where the bytes start, given the local header up to the end of the name."""
+        if len(header) < LOCAL_HEADER.size:
+            raise Malformed(f"the header of member {self.name!r} is cut short")
         magic, name_size, extra_size = LOCAL_HEADER.unpack_from(header)
         name = bytes(header[LOCAL_HEADER.size : LOCAL_HEADER.size + name_size])
         start: int = self.header + LOCAL_HEADER.size + name_size + extra_size
@@ -62,43 +53,17 @@ class Member:
             raise Malformed(f"the header of member {self.name!r} disagrees with the directory")
         return start
 
+    def locate(self, read: Read) -> int:
+        return self.start(read(self.header, LOCAL_HEADER.size + len(self.raw_name)))
+
     def check(self, crc32: int) -> None:
         if self.crc32 not in (None, crc32):
             raise Malformed(f"member {self.name!r} does not match its CRC-32")
 
 
-class _File(io.RawIOBase):
-    """Lets zipfile read ranges, and keeps a failed request from passing for a bad archive."""
-
-    def __init__(self, data: Bytes) -> None:
-        self._data = data
-        self._position = 0
-        self.failure: Exception | None = None
-
-    def seek(self, offset: int, whence: int = 0, /) -> int:
-        position = offset + (0, self._position, self._data.size)[whence]
-        if position < 0:
-            raise OSError("before the start")
-        self._position = position
-        return position
-
-    def read(self, size: int = -1, /) -> bytes:
-        left = max(self._data.size - self._position, 0)
-        size = left if size < 0 else min(size, left)
-        if size > MAX_DIRECTORY:
-            raise Malformed(f"its zip directory is above the limit of {MAX_DIRECTORY >> 20} MiB")
-        try:
-            data = self._data.read(self._position, size)
-        except Exception as error:
-            self.failure = error
-            raise
-        self._position += len(data)
-        return data
-
-
-def members(data: Bytes) -> list[Member]:
+def members(data: Data, budget: int = MAX_HEADER) -> list[Member]:
     """In the order of their bytes, none overlapping another."""
-    file = _File(data)
+    file = File(data, budget)
     try:
         archive = zipfile.ZipFile(file)
     except (*_MALFORMED, OSError) as error:
@@ -134,11 +99,9 @@ def _member(entry: zipfile.ZipInfo, limit: int) -> Member:
     )
 
 
-def stream(
-    member: Member, read: Callable[[int, int], bytes], sink: Callable[[bytes], object]
-) -> None:
+def stream(member: Member, read: Read, sink: Callable[[bytes], object]) -> None:
     """Pass a member's content to `sink` in small pieces, and check it."""
-    start = member.start(read(member.header, LOCAL_HEADER.size + len(member.raw_name)))
+    start = member.locate(read)
     end = start + member.stored_size
     inflater = zlib.decompressobj(-zlib.MAX_WBITS) if member.compressed else None
     crc32 = size = 0
@@ -161,6 +124,62 @@ def stream(
     member.check(crc32)
 
 
-def check_all(listed: Sequence[Member], read: Callable[[int, int], bytes]) -> None:
+def check_all(listed: Sequence[Member], read: Read) -> None:
     for member in listed:
         stream(member, read, len)
+
+
+def checks(listed: Sequence[Member], offset: int = 0) -> Iterator[Check]:
+    """For an archive that starts at `offset` of its file."""
+
+    def run(member: Member, read: Read) -> str | None:
+        stream(member, lambda start, size: read(offset + start, size), len)
+        return "zip CRC-32" if member.crc32 is not None or not member.size else None
+
+    return (Check(offset + member.header, functools.partial(run, member)) for member in listed)
+
+
+def content(data: Data, member: Member) -> Data:
+    """A member's bytes, unchecked. A compressed one is inflated as far as it is read."""
+    packed = Window(data, member.locate(data.read), member.stored_size)
+    return _Inflated(packed, member) if member.compressed else packed
+
+
+@dataclass
+class _Inflated:
+    packed: Data
+    member: Member
+
+    def __post_init__(self) -> None:
+        self.size = self.member.size
+        self._inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+        self._taken = 0
+        self._bytes = bytearray()
+
+    def read(self, start: int, size: int) -> bytes:
+        end = min(start + size, self.size)
+        if end > MAX_HEADER:
+            raise OverLimit(f"the index in compressed member {self.member.name!r}", MAX_HEADER)
+        while len(self._bytes) < end and not self._inflater.eof:
+            packed = self._inflater.unconsumed_tail
+            if not packed:
+                packed = self.packed.read(self._taken, max(end - len(self._bytes), 1024))
+                self._taken += len(packed)
+            try:
+                piece = self._inflater.decompress(packed, end - len(self._bytes))
+            except zlib.error:
+                raise Malformed(f"member {self.member.name!r} cannot be inflated") from None
+            if not piece and not packed:
+                break
+            self._bytes += piece
+        return bytes(self._bytes[start:end])
+
+
+def first_member(head: bytes) -> tuple[str, int | None]:
+    """Its name, and where its bytes start unless they are compressed, without the directory."""
+    if len(head) < LOCAL_HEADER.size:
+        return "", None
+    _, name_size, extra_size = LOCAL_HEADER.unpack_from(head)
+    end = LOCAL_HEADER.size + name_size
+    name = head[LOCAL_HEADER.size : end].decode(errors="replace")
+    return name, end + extra_size if head[8:10] == b"\0\0" else None

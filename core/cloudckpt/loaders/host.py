@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from cloudckpt.formats import zip as zips
+from cloudckpt.formats.base import MAX_HEADER
 from cloudckpt.loaders.plan import Request, plan
 from cloudckpt.transfer import buffers, sizing
 from cloudckpt.transfer.checksums import CRC32
@@ -52,7 +53,7 @@ def read_archive(
     targets += [(member.header, view) for member, view in zip(members, headers, strict=True)]
     source.forget_reads()
     tail = members[-1].likely_start + members[-1].size
-    if source.size - tail <= zips.MAX_DIRECTORY:
+    if source.size - tail <= MAX_HEADER:
         targets.append((tail, buffers.allocate(source.size - tail)))
     crcs = fill(source, targets, crc32=True)
 

@@ -47,6 +47,7 @@ class AzureStore:
                 checksum=http.decode_checksum("crc32c", headers.get(f"x-ms-meta-{CRC32C_KEY}")),
                 token=headers.get(f"x-ms-meta-{TOKEN_KEY}"),
                 gzipped=headers.get("Content-Encoding") == "gzip",
+                md5=http.decode_md5(headers.get("Content-MD5")),
             )
 
     def read(self, info: ObjectInfo, start: int, into: Sequence[memoryview]) -> None:

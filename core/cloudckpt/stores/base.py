@@ -43,6 +43,7 @@ class ObjectInfo:
     token: str | None = None
     """Names the save that wrote this version, if we wrote it."""
     gzipped: bool = False
+    md5: bytes | None = None
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ class Store(Protocol):
     def begin(self, key: str, token: str) -> Multipart: ...
 
     def list(self, prefix: str, recursive: bool, page: str | None, limit: int) -> Page:
-        """One page of a folder. `prefix` is empty or ends in a slash."""
+        """One page of the keys that start with `prefix`, which need not end in a slash."""
 
     def delete(self, key: str) -> None:
         """Deleting what is not there succeeds."""

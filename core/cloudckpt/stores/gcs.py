@@ -205,6 +205,7 @@ def _info(resource: dict[str, Any]) -> ObjectInfo:
         checksum=http.decode_checksum("crc32c", resource.get("crc32c")),
         token=(resource.get("metadata") or {}).get(TOKEN_KEY),
         gzipped=resource.get("contentEncoding") == "gzip",
+        md5=http.decode_md5(resource.get("md5Hash")),
     )
 
 

@@ -61,6 +61,14 @@ def decode_checksum(algorithm: str, text: str | None) -> Checksum | None:
     return Checksum(algorithm, int.from_bytes(raw)) if len(raw) == _WIDTHS[algorithm] else None
 
 
+def decode_md5(text: str | None) -> bytes | None:
+    try:
+        raw = base64.b64decode(text or "", validate=True)
+    except (binascii.Error, ValueError):
+        return None
+    return raw if len(raw) == 16 else None
+
+
 def range_header(start: int, into: Sequence[memoryview]) -> str:
     return f"bytes={start}-{start + sum(map(len, into)) - 1}"
 

@@ -44,8 +44,10 @@ class LocalStore:
     def stat(self, key: str) -> ObjectInfo:
         try:
             status = os.stat(key)
-        except (FileNotFoundError, NotADirectoryError):
-            raise Missing from None
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
+                raise Missing from None
+            raise
         if not stat.S_ISREG(status.st_mode):
             raise Missing("it is not a regular file. Name a file.")
         return _info(key, status)
@@ -79,7 +81,8 @@ class LocalStore:
     @_translated()
     def list(self, prefix: str, recursive: bool, page: str | None, limit: int) -> Page:
         found = Page([], [], None)
-        _scan(prefix, recursive, found, frozenset())
+        folder, _, start = prefix.rpartition("/")
+        _scan(f"{folder}/", recursive, found, frozenset(), start)
         return found
 
     @_translated()
@@ -149,6 +152,31 @@ def replace_with_link(link: str, target: str) -> None:
     _sync_folder(folder)
 
 
+def hard_link(existing: str, new: str) -> bool:
+    """A second name for a file's bytes. False where the file system has no such thing."""
+    try:
+        os.link(existing, new)
+    except OSError:
+        return False
+    _sync_folder(os.path.dirname(new))
+    return True
+
+
+@_translated()
+def remove_skeleton(folder: str) -> None:
+    """Remove the folders, links and abandoned temporary files that a listing does not show."""
+    for root, folders, files in os.walk(folder, topdown=False):
+        for path in (os.path.join(root, name) for name in (*folders, *files)):
+            if os.path.islink(path) or path.endswith(TEMPORARY_SUFFIX):
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(path)
+        try:
+            os.rmdir(root)
+        except OSError as error:  # A pin that lost the race may be in it, and clears up itself.
+            if error.errno not in (errno.ENOTEMPTY, errno.ENOENT):
+                raise
+
+
 def _move_all(
     call: Callable[[int, list[memoryview], int], int],
     descriptor: int,
@@ -176,10 +204,12 @@ def _info(path: str, status: os.stat_result) -> ObjectInfo:
     return ObjectInfo(path, status.st_size, version, status.st_mtime)
 
 
-def _scan(prefix: str, recursive: bool, found: Page, above: frozenset[tuple[int, int]]) -> None:
+def _scan(
+    prefix: str, recursive: bool, found: Page, above: frozenset[tuple[int, int]], start: str = ""
+) -> None:
     try:
         status = os.stat(prefix)
-        names = sorted(os.listdir(prefix))
+        names = sorted(name for name in os.listdir(prefix) if name.startswith(start))
     except (FileNotFoundError, NotADirectoryError):
         return
     identity = (status.st_dev, status.st_ino)

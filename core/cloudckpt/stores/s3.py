@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -59,6 +60,7 @@ class S3Store:
                 or _whole_checksum(reply),
                 token=metadata.get(TOKEN_KEY),
                 gzipped=reply.get("ContentEncoding") == "gzip",
+                md5=_md5(reply),
             )
 
     def read(self, info: ObjectInfo, start: int, into: Sequence[memoryview]) -> None:
@@ -155,3 +157,14 @@ def _whole_checksum(reply: dict[str, Any]) -> Checksum | None:
     if checksum and checksum.algorithm == "crc32c" and not checks_checksums(reply):
         return replace(checksum, or_else="crc32")  # moto does, unless it has an optional package.
     return checksum
+
+
+def _md5(reply: dict[str, Any]) -> bytes | None:
+    """An ETag is an MD5 for certain only on known servers, in one part, and without a key."""
+    server, etag = reply["ResponseMetadata"]["HTTPHeaders"].get("server"), reply["ETag"].strip('"')
+    plain = (None, "AES256") if server == "AmazonS3" else (None,)
+    known = checks_checksums(reply) and reply.get("ServerSideEncryption") in plain
+    is_directory_bucket = reply.get("StorageClass") == "EXPRESS_ONEZONE"
+    if known and not is_directory_bucket and re.fullmatch("[0-9a-f]{32}", etag):
+        return bytes.fromhex(etag)
+    return None

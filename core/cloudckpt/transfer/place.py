@@ -103,12 +103,17 @@ class Place:
     def is_folder(self) -> bool:
         return any(page.objects or page.folders for page in self.pages(limit=1))
 
-    def pages(self, *, recursive: bool = False, limit: int | None = None) -> Iterator[Page]:
-        """The contents of this folder. A page may be short, even empty, without being the last."""
-        prefix, following = self.location.prefix, None
+    def pages(
+        self, *, recursive: bool = False, limit: int | None = None, prefix: str | None = None
+    ) -> Iterator[Page]:
+        """The contents of this folder. A page may be short, even empty, without being the last.
+
+        With `prefix`, the keys that start with it instead.
+        """
+        start, following = prefix or self.location.prefix, None
 
         def fetch(store: Store) -> Page:
-            return store.list(prefix, recursive, following, limit or PAGE_SIZE)
+            return store.list(start, recursive, following, limit or PAGE_SIZE)
 
         while True:
             page = self.call("list", fetch)

@@ -28,7 +28,10 @@ class _Chunk:
 class ReadAhead:
     """A window of chunks in front of the cursor. It grows with the bytes read without a jump."""
 
-    def __init__(self, source: Source, repeats: Repeats | None = None) -> None:
+    def __init__(
+        self, source: Source, repeats: Repeats | None = None, *, verifying: bool = True
+    ) -> None:
+        self._verifying = verifying
         self._repeats = repeats
         self._source = source
         self._largest = sizing.usual_part(source.place.options)
@@ -47,7 +50,8 @@ class ReadAhead:
             self._extend(start, end, horizon)
             chunk = self._window[0]
             self._tasks.wait_until(functools.partial(getattr, chunk, "ready"))
-            self._source.verify()
+            if self._verifying:
+                self._source.verify()
             stop = min(end, chunk.end)
             yield chunk.buffer[start - chunk.start : stop - chunk.start]
             start = stop

@@ -137,6 +137,15 @@ def open_source(place: Place, info: ObjectInfo | None = None) -> Source:
     return source
 
 
+def open_listed(place: Place, info: ObjectInfo) -> Source:
+    """Like `open_source`, with both ends at hand, for an entry that may come from a listing."""
+    source = open_source(place, info)
+    source.keep_edges()
+    if not info.gzipped and source.read(0, 2) == b"\x1f\x8b":  # A listing may not tell.
+        return open_source(place)
+    return source
+
+
 def with_one_version(place: Place, read: Callable[[Source], T]) -> T:
     """Run `read`, and start over on the new version if the object is replaced meanwhile."""
     for _ in range(2):

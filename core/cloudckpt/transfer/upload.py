@@ -1,7 +1,9 @@
 """Turning a stream of writes into parallel parts and one commit, in bounded memory."""
 
+import contextlib
 import functools
 import secrets
+from collections.abc import Callable
 from types import TracebackType
 
 from cloudckpt.errors import CheckpointError
@@ -13,6 +15,14 @@ from cloudckpt.transfer.tasks import Tasks
 
 _FIRST_BUFFER = 128 << 10
 _WORTH_BORROWING = 16 << 10
+
+
+Guard = Callable[[Place, bool], contextlib.AbstractContextManager[object]]
+"""Goes around the commit to a place, and is told whether the object went up in parts."""
+
+
+def unguarded(place: Place, in_parts: bool) -> contextlib.AbstractContextManager[object]:
+    return contextlib.nullcontext()
 
 
 class _Draft:
@@ -63,7 +73,8 @@ class Upload:
     `expected` is an estimate of the size, from which the size of the parts is chosen.
     """
 
-    def __init__(self, place: Place, expected: int | None = None) -> None:
+    def __init__(self, place: Place, expected: int | None = None, guard: Guard = unguarded) -> None:
+        self._guard = guard
         place.require_object_name()
         self.place = place
         self.size = 0
@@ -132,14 +143,17 @@ class Upload:
 
     def _put_whole(self) -> None:
         whole, key, token = self._draft.as_part(last=True), self.place.key, self._token
-        self.place.commit("write", token, lambda store: store.put(key, whole, token))
+        with self._guard(self.place, False):
+            self.place.commit("write", token, lambda store: store.put(key, whole, token))
         self._progress.advance(self.size)
 
     def _complete(self, multipart: Multipart) -> None:
         self._tasks.submit(functools.partial(self._send, multipart, self._draft, True))
         self._tasks.join()
         crc32c = CRC32C.joined(self._crcs[number] for number in range(1, self._draft.number + 1))
-        self.place.commit("write", self._token, lambda _: multipart.complete(self.size, crc32c))
+        with self._guard(self.place, True):
+            self.place.commit("write", self._token, lambda _: multipart.complete(self.size, crc32c))
+            self._multipart = None
 
     def _dispatch(self) -> None:
         full = self._draft

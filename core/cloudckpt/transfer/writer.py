@@ -9,7 +9,7 @@ from typing import Any, Self
 from cloudckpt.errors import CheckpointError
 from cloudckpt.transfer import buffers, ledger, pending
 from cloudckpt.transfer.place import Place
-from cloudckpt.transfer.upload import Upload
+from cloudckpt.transfer.upload import Guard, Upload
 
 log = logging.getLogger("cloudckpt")
 
@@ -20,12 +20,12 @@ class Writer(io.BufferedIOBase):
     mode = "wb"
     _upload: Upload | None = None
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Place, guard: Guard) -> None:
         self._place = place
         self._pid = os.getpid()
         self._failure: BaseException | None = None
         self._position = 0
-        self._upload = Upload(place)
+        self._upload = Upload(place, guard=guard)
         ledger.watch(self)
 
     def __repr__(self) -> str:

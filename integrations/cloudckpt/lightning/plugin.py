@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -12,9 +13,12 @@ from cloudckpt.lightning import namespaces
 from cloudckpt.location import Location, Url, parse
 from cloudckpt.options import Options, or_default
 from cloudckpt.process import PerProcess
+from cloudckpt.retention.removal import remove_at
 from cloudckpt.torch import ranks
 from cloudckpt.torch.capture import capture
 from cloudckpt.transfer.place import Place
+
+log = logging.getLogger("cloudckpt")
 
 _BASES = [each.in_fabric("plugins.io.checkpoint_io").CheckpointIO for each in namespaces.INSTALLED]
 if TYPE_CHECKING:
@@ -32,6 +36,11 @@ used_folders: dict[Location, Options] = {}
 
 def _on_cpu(storage: Any, location: str) -> Any:
     return storage
+
+
+def _remove(place: Place) -> None:
+    if not remove_at(place):
+        log.info("Kept %s, which is pinned.", place)
 
 
 class CloudCheckpointIO(CheckpointIO):
@@ -108,10 +117,10 @@ class CloudCheckpointIO(CheckpointIO):
         return checkpoint
 
     def remove_checkpoint(self, path: Url) -> None:
-        """Remove it once the save before this call is durable, and not if that save failed."""
+        """Remove it once the save before is durable, unless that save failed or it is pinned."""
         place = Place.of(path, self.options)
         place.require_object_name()
-        self._after_save(place.location, place.delete, creates=False)
+        self._after_save(place.location, functools.partial(_remove, place), creates=False)
 
     def teardown(self) -> None:
         self._between_runs = True

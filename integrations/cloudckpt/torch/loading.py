@@ -11,6 +11,8 @@ import torch
 from cloudckpt import libc
 from cloudckpt.errors import UnknownFormatError
 from cloudckpt.formats import zip as zips
+from cloudckpt.formats.base import Malformed
+from cloudckpt.formats.torch import LEGACY_MAGIC
 from cloudckpt.loaders import host
 from cloudckpt.location import Url
 from cloudckpt.options import MIB, Options
@@ -19,8 +21,6 @@ from cloudckpt.transfer import buffers, pending
 from cloudckpt.transfer.place import Place
 from cloudckpt.transfer.reader import Reader
 from cloudckpt.transfer.source import Source, with_one_version
-
-_LEGACY_MAGIC = (b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19", b"L119547037146038801333356L")
 
 
 def load(
@@ -48,12 +48,12 @@ def _load(map_location: Any, restricted: bool, source: Source) -> Any:
     source.keep_edges()
     head = source.read(0, 512)
     try:
-        if any(magic in head[:32] for magic in _LEGACY_MAGIC):
+        if any(magic in head[:32] for magic in LEGACY_MAGIC):
             return _load_legacy(source, stock)
         if head.startswith(zips.MAGIC) or b"PK\5\6" in source.read(max(source.size - 22, 0), 4):
             return _load_archive(source, stock, map_location, restricted)
         return _load_other(source, head, stock)
-    except zips.Malformed as error:
+    except Malformed as error:
         raise source.corrupt(str(error)) from None
     except pickle.UnpicklingError as error:
         if not restricted:

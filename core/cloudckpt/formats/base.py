@@ -1,0 +1,148 @@
+"""What every format has to tell: its name, whether it is whole, its tensors, its checksums."""
+
+import abc
+import contextlib
+import enum
+import math
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from cloudckpt.options import MIB
+
+MAX_HEADER = 256 * MIB
+MAX_DEPTH = 100
+MAX_RANK = 64
+MAX_TENSORS = 5_000_000
+
+_ITEM_BITS = {
+    **dict.fromkeys(["bool", "qint8", "quint8", "quint4x2", "quint2x4"], 8),
+    "float4_e2m1fn_x2": 8,
+    "qint32": 32,
+    "string": 0,
+}
+
+
+class Format(enum.StrEnum):
+    """The kinds of checkpoint that can be told apart.
+
+    Example::
+
+        if cloudckpt.detect_format(url) == cloudckpt.Format.LIGHTNING: ...
+    """
+
+    TORCH = "torch"
+    TORCH_LEGACY = "torch-legacy"
+    TORCHSCRIPT = "torchscript"
+    LIGHTNING = "lightning"
+    TORCH_DCP = "torch-dcp"
+    SAFETENSORS = "safetensors"
+    KERAS = "keras"
+    KERAS_WEIGHTS = "keras-weights"
+    KERAS_H5 = "keras-h5"
+    NPZ = "npz"
+    FLAX_MSGPACK = "flax-msgpack"
+    ORBAX = "orbax"
+    T5X = "t5x"
+    T5X_TF = "t5x-tf"
+    TF_CHECKPOINT = "tf-checkpoint"
+    TF_SAVEDMODEL = "tf-savedmodel"
+    SDS = "sds"
+
+
+class Malformed(Exception):
+    """The bytes are not what their format says. The text says what is wrong."""
+
+
+class OverLimit(Malformed):
+    """Reading on would take unreasonable time or memory."""
+
+    def __init__(self, what: str, limit: int) -> None:
+        super().__init__(f"{what} is above the limit of {limit:,}")
+
+
+class NotACheckpoint(Exception):
+    """The text says what it is instead."""
+
+
+@contextlib.contextmanager
+def parsing(what: str) -> Iterator[None]:
+    """Data from a file may have any type or shape, and using it as expected is the check."""
+    try:
+        yield
+    except RecursionError:
+        raise OverLimit(f"the nesting of {what}", MAX_DEPTH) from None
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, struct.error):
+        raise Malformed(f"{what} cannot be parsed") from None
+
+
+class TensorInfo(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    bytes: int
+
+
+def tensor_info(shape: Any, dtype: Any) -> TensorInfo:
+    """Checks what a file claims. Dtypes go by NumPy's and ml_dtypes' names."""
+    shape = dimensions(shape)
+    if not isinstance(dtype, str) or len(dtype) > 64:
+        raise Malformed("a tensor has an impossible dtype")
+    return TensorInfo(shape, dtype, -(-math.prod(shape) * item_bits(dtype) // 8))
+
+
+def dimensions(sizes: Any) -> tuple[int, ...]:
+    if (
+        not isinstance(sizes, list | tuple)
+        or len(sizes) > MAX_RANK
+        or not all(type(size) is int and 0 <= size < 1 << 63 for size in sizes)
+    ):
+        raise Malformed("a tensor has an impossible shape")
+    return tuple(sizes)
+
+
+def item_bits(dtype: str) -> int:
+    if dtype in _ITEM_BITS:
+        return _ITEM_BITS[dtype]
+    digits = "".join(filter(str.isdecimal, dtype.partition("_")[0].partition("[")[0]))
+    return int(digits) if digits else 0
+
+
+Read = Callable[[int, int], bytes]
+"""Gives `size` bytes from `start`, or fewer where the data ends."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """A test of the bytes of one file from `start` on. It reads forwards, and in small pieces."""
+
+    start: int
+    run: Callable[[Read], str | None]
+    """Raises `Malformed`, or names the checksum that vouched for the bytes, if there was one."""
+
+
+class Checkpoint(abc.ABC):
+    """A recognised file or folder. Making one reads only what it takes to name the format."""
+
+    format: Format
+    reason: str
+    """Why it was taken for this format."""
+
+    @abc.abstractmethod
+    def check_whole(self) -> None:
+        """Raise `Malformed` if something is missing. It reads indexes, never tensors."""
+
+    @abc.abstractmethod
+    def tensors(self) -> dict[str, TensorInfo]: ...
+
+    def checks(self) -> Iterable[tuple[str, Check]]:
+        """The format's own tests, each with the name of its file; "" for a single file."""
+        return ()
+
+    def commit_files(self) -> Sequence[str]:
+        """The files that make a folder look whole, in the order in which to remove them."""
+        return ()
+
+    def owns(self, name: str) -> bool:
+        """Whether an entry at the top of the folder is certainly part of this checkpoint."""
+        return True

@@ -1,0 +1,133 @@
+"""PyTorch Distributed Checkpoint: each rank's files, and the `.metadata` that commits them."""
+
+import functools
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cloudckpt.formats import zip as zips
+from cloudckpt.formats.base import (
+    Check,
+    Checkpoint,
+    Format,
+    Malformed,
+    TensorInfo,
+    dimensions,
+    parsing,
+    tensor_info,
+)
+from cloudckpt.formats.data import Cursor, Paged, Window
+from cloudckpt.formats.folder import Folder
+from cloudckpt.formats.pickles import Machine, Node
+
+METADATA = re.compile(r"(__\d+)?\.metadata")
+DATA = re.compile(r"__\d+_.*\.distcp", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Item:
+    """One shard of a tensor, or one other object, as a `torch.save` archive inside a file."""
+
+    name: str
+    origin: tuple[int, ...] | None
+    file: str
+    start: int
+    size: int
+    transformed: bool
+
+
+class Dcp(Checkpoint):
+    format = Format.TORCH_DCP
+    reason = "it holds DCP's .metadata or .distcp files"
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+
+    def check_whole(self) -> None:
+        for item in self.items:
+            info = self.folder.files.get(item.file)
+            if info is None or info.size < item.start + item.size:
+                raise Malformed(f"{item.file!r} is {'missing' if info is None else 'cut short'}")
+        if ".metadata" not in self.folder.top_files:
+            # Without collectives each rank commits by itself, so one may not have.
+            ranks = {name.split("_")[2] for name in self.folder.files if DATA.fullmatch(name)}
+            for rank in sorted(ranks):
+                self.folder.open(f"__{rank}.metadata")
+
+    def tensors(self) -> dict[str, TensorInfo]:
+        found = {}
+        with parsing(".metadata"):
+            for metadata in self._metadata:
+                for name, entry in metadata.attribute("state_dict_metadata").items():
+                    if entry.kind.endswith(".TensorStorageMetadata"):
+                        found[_text(name)] = tensor_info(
+                            _size(entry.attribute("size")), _dtype(entry)
+                        )
+        return found
+
+    def checks(self) -> Iterable[tuple[str, Check]]:
+        items = [item for item in self.items if not item.transformed]
+        for item, members in zip(items, self.folder.each(self._members, items), strict=True):
+            yield from ((item.file, check) for check in zips.checks(members, item.start))
+
+    def commit_files(self) -> Sequence[str]:
+        return sorted(filter(METADATA.fullmatch, self.folder.top_files))
+
+    def owns(self, name: str) -> bool:
+        return bool(DATA.fullmatch(name) or METADATA.fullmatch(name))
+
+    @functools.cached_property
+    def items(self) -> list[Item]:
+        with parsing(".metadata"):
+            return [
+                _item(*entry)
+                for m in self._metadata
+                for entry in m.attribute("storage_data").items()
+            ]
+
+    @functools.cached_property
+    def _metadata(self) -> list[Any]:
+        names = self.commit_files()
+        if not names:
+            raise Malformed("its .metadata is missing, so it was never committed")
+        return self.folder.each(self._unpickled, names[:1] if ".metadata" in names else names)
+
+    def _unpickled(self, name: str) -> Any:
+        with self.folder.blaming(name):
+            return Machine(Cursor(self.folder.open(name), 4 << 20)).run()
+
+    def _members(self, item: Item) -> list[zips.Member]:
+        archive = Window(self.folder.open(item.file), item.start, item.size)
+        with self.folder.blaming(item.file):
+            return zips.members(Paged(archive, 2048))
+
+
+def _item(index: Node, where: Node) -> Item:
+    start, size = dimensions([where.attribute("offset"), where.attribute("length")])
+    origin = index.attribute("offset")
+    return Item(
+        name=_text(index.attribute("fqn")),
+        origin=None if origin is None else _size(origin),
+        file=_text(where.attribute("relative_path")),
+        start=start,
+        size=size,
+        transformed=bool(where.attribute("transform_descriptors")),
+    )
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError
+    return value
+
+
+def _size(value: Any) -> tuple[int, ...]:
+    return dimensions(value.args[0] if isinstance(value, Node) else value)
+
+
+def _dtype(entry: Node) -> str:
+    properties = entry.attribute("properties")
+    state = properties.state
+    name = state[0] if isinstance(state, tuple) else properties.attribute("dtype")
+    return str(name.text.rpartition(".")[2])

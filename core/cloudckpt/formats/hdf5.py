@@ -1,0 +1,144 @@
+"""Keras's HDF5 files, alone or inside a `.keras` archive."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from cloudckpt.formats import zip as zips
+from cloudckpt.formats.archive import Archive
+from cloudckpt.formats.base import (
+    MAX_TENSORS,
+    Checkpoint,
+    Format,
+    Malformed,
+    NotACheckpoint,
+    OverLimit,
+    TensorInfo,
+    tensor_info,
+)
+from cloudckpt.formats.data import Data, File, Paged
+
+MAGIC = b"\x89HDF\r\n\x1a\n"
+WEIGHTS_MEMBER = "model.weights.h5"
+
+_HEAD = 64 << 10
+
+
+class KerasHdf5(Checkpoint):
+    def __init__(self, data: Data) -> None:
+        self.data = data
+        try:
+            self.check_whole()
+            names = self._root_names()
+        except OverLimit:
+            raise
+        except Malformed:
+            # HDF5 will not open it, but the root's names are written first.
+            head = data.read(0, _HEAD)
+            marks = ("model_config", "layer_names", "vars")
+            names = {name for name in marks if name.encode() + b"\0" in head}
+            self._open_failed = True
+            if not names:
+                raise NotACheckpoint("a damaged HDF5 file with no sign of Keras") from None
+        if "model_config" in names:
+            self.format, self.reason = Format.KERAS_H5, "it is HDF5 with a model_config"
+        elif names & {"layer_names", "vars"}:
+            self.format, self.reason = Format.KERAS_WEIGHTS, "it is HDF5 with Keras's groups"
+        else:
+            raise NotACheckpoint("an HDF5 file that Keras did not write")
+
+    _open_failed = False
+
+    def check_whole(self) -> None:
+        head = self.data.read(0, 64)
+        if len(head) < 64:
+            raise Malformed("it ends inside its superblock")
+        version = head[8]
+        width = head[13] if version < 2 else head[9]
+        at = {0: 24, 1: 28}.get(version, 12) + 2 * width
+        end = int.from_bytes(head[at : at + width], "little")
+        if self.data.size < end:
+            raise Malformed(f"it has {self.data.size:,} of its {end:,} bytes")
+        if self._open_failed:
+            raise Malformed("its HDF5 structure is damaged")
+
+    def tensors(self) -> dict[str, TensorInfo]:
+        return tensors(self.data)
+
+    def _root_names(self) -> set[str]:
+        import h5py
+
+        with opened(Paged(self.data, _HEAD, 64)) as file:
+            names = {name for name in ("model_config", "layer_names") if name in file.attrs}
+            if "layer_names0" in file.attrs:  # Keras splits a long attribute.
+                names.add("layer_names")
+            if isinstance(file.get("vars", getlink=True), h5py.HardLink):
+                names.add("vars")
+            elif isinstance(file.get("layers", getlink=True), h5py.HardLink):
+                # A shard of weights may hold nothing of the model itself.
+                names.update(["vars"] if b"vars\0" in self.data.read(0, _HEAD) else [])
+            return names
+
+
+class KerasArchive(Archive):
+    format = Format.KERAS
+    reason = "it is a zip with Keras's metadata.json"
+
+    def check_whole(self) -> None:
+        self.member("config.json")
+        if not any(member.name.startswith("model.weights.") for member in self.members):
+            self.member(WEIGHTS_MEMBER)
+
+    def tensors(self) -> dict[str, TensorInfo]:
+        return tensors(self.weights)
+
+    @functools.cached_property
+    def weights(self) -> Data:
+        return zips.content(self.data, self.member(WEIGHTS_MEMBER))
+
+
+@contextlib.contextmanager
+def opened(data: Data) -> Iterator[Any]:
+    import h5py
+
+    stream = File(data)
+    try:
+        with h5py.File(stream, "r") as file:
+            yield file
+    except (Malformed, MemoryError):
+        raise
+    except Exception as error:  # h5py has no class of its own.
+        if stream.failure is not None:
+            raise stream.failure from None
+        raise Malformed(f"its HDF5 structure is damaged ({error})") from None
+
+
+def datasets(file: Any) -> Iterator[tuple[str, Any, TensorInfo]]:
+    """Each numeric dataset once. Links to other files are never followed."""
+    import h5py
+
+    names: list[str] = []
+
+    def note(name: bytes, info: Any) -> None:
+        if info.type == h5py.h5o.TYPE_DATASET:
+            names.append(name.decode())
+        if len(names) > MAX_TENSORS:
+            raise OverLimit("the count of its datasets", MAX_TENSORS)
+
+    h5py.h5o.visit(file.id, note, info=True)
+    for name in names:
+        dataset = file[name]
+        dtype = dataset.dtype.name
+        # HDF5 has no bfloat16, so Keras stores two opaque bytes and names the type beside them.
+        if dataset.dtype.kind == "V" and dataset.dtype.itemsize == 2 and "dtype" in dataset.attrs:
+            dtype = "bfloat16"
+        elif dataset.dtype.kind not in "biufc":
+            continue
+        if dataset.shape is not None:
+            yield name, dataset, tensor_info(dataset.shape, dtype)
+
+
+def tensors(data: Data) -> dict[str, TensorInfo]:
+    with opened(Paged(data, 2048)) as file:
+        return {name: info for name, _, info in datasets(file)}

@@ -1,0 +1,218 @@
+"""Saying what is at a URL: `detect_format` and `inspect`."""
+
+import contextlib
+import functools
+import types
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+from cloudckpt.errors import CorruptCheckpointError, ObjectChangedError, UnknownFormatError
+from cloudckpt.formats import names, recognise
+from cloudckpt.formats.base import (
+    Checkpoint,
+    Format,
+    Malformed,
+    NotACheckpoint,
+    OverLimit,
+    TensorInfo,
+)
+from cloudckpt.formats.folder import Folder
+from cloudckpt.location import Url
+from cloudckpt.options import Options
+from cloudckpt.stores.base import ObjectInfo
+from cloudckpt.transfer import pending
+from cloudckpt.transfer.place import Place
+from cloudckpt.transfer.source import Source, open_listed
+
+_NAMED_IN_AN_ERROR = 5
+_LOOKED_AT_FOR_AN_ERROR = 48
+
+
+class LimitError(CorruptCheckpointError):
+    """Nothing is known about such a file, not even that it is incomplete."""
+
+
+@contextlib.contextmanager
+def reporting(place: Place) -> Iterator[None]:
+    """Turns what parsers raise into the caller's errors."""
+    try:
+        yield
+    except NotACheckpoint as error:
+        raise UnknownFormatError(f"{place} is not a checkpoint: it is {error}.") from None
+    except OverLimit as error:
+        raise LimitError(
+            f"Refusing to read {place}: {error}. No real model comes near that, so it is "
+            "damaged or was made to do harm."
+        ) from None
+    except Malformed as error:
+        raise CorruptCheckpointError(
+            f"{place} is damaged or incomplete: {error}. Use an earlier checkpoint."
+        ) from None
+
+
+@dataclass(frozen=True)
+class Found:
+    """A recognised checkpoint, and the file or folder that it is."""
+
+    place: Place
+    checkpoint: Checkpoint
+    storage: Source | Folder
+
+    @property
+    def files(self) -> dict[str, ObjectInfo]:
+        """By relative name, without pins. A single file has the name ""."""
+        if isinstance(self.storage, Source):
+            return {"": self.storage.info}
+        files = self.storage.files.items()
+        return {name: info for name, info in files if not _is_marker(name)}
+
+    def problem(self) -> str | None:
+        with reporting(self.place):
+            try:
+                self.checkpoint.check_whole()
+            except OverLimit:
+                raise
+            except Malformed as error:
+                return str(error)
+        return None
+
+
+@dataclass(frozen=True)
+class CheckpointInfo:
+    """What `inspect` tells about a checkpoint."""
+
+    url: str
+    format: Format
+    complete: bool
+    size: int
+    modified: datetime
+    step: int | None
+    pinned: bool
+    problem: str | None
+    """Why it is not complete."""
+    _place: Place = field(repr=False, compare=False)
+    _versions: frozenset[tuple[str, str]] = field(repr=False, compare=False)
+
+    @functools.cached_property
+    def _tensors(self) -> dict[str, TensorInfo]:
+        if not self.complete:
+            return {}
+        found = find(self._place)
+        if _versions(found) != self._versions:
+            raise ObjectChangedError(f"{self.url} has changed since then. Inspect it again.")
+        with reporting(self._place):
+            return found.checkpoint.tensors()
+
+    @property
+    def tensors(self) -> Mapping[str, TensorInfo]:
+        """Each tensor's `shape`, `dtype` and `bytes`, read on first use. Empty if incomplete."""
+        return types.MappingProxyType(self._tensors)
+
+
+def is_unchanged(info: CheckpointInfo) -> bool:
+    """Whether the files that it was made from have been neither replaced nor added to."""
+    place = info._place
+    if file := place.find():
+        return {("", file.version.strip('"'))} == info._versions
+    found = Folder(place).files.items()
+    return {(n, i.version.strip('"')) for n, i in found if not _is_marker(n)} <= info._versions
+
+
+def _is_marker(path: str) -> bool:
+    return names.is_marker(path.rpartition("/")[2])
+
+
+def detect_format(
+    url: Url, expected: Format | str | None = None, *, options: Options | None = None
+) -> Format:
+    """Name the format of a file or folder by its content. Warns if it is not `expected`.
+
+    Example::
+
+        cloudckpt.detect_format("gs://bucket/run/last.ckpt")  # Format.LIGHTNING
+    """
+    if expected is not None and expected not in list(Format):
+        raise ValueError(f"{expected!r} is not a format. Use one of: {', '.join(Format)}.")
+    found = find(Place.of(url, options))
+    actual, reason = found.checkpoint.format, found.checkpoint.reason
+    if expected not in (None, actual):
+        warnings.warn(f"{found.place} is {actual}, not {expected}: {reason}.", stacklevel=2)
+    return actual
+
+
+def find(place: Place) -> Found:
+    pending.wait(place.location)
+    if info := place.find():
+        return find_file(place, info)
+    place = place.at(place.key.rstrip("/") or place.key)
+    folder = Folder(place)
+    if not folder.top_files and not folder.top_folders and not place.location.is_folder_name:
+        raise place.absence()
+    try:
+        return find_folder(folder)
+    except UnknownFormatError:
+        if inside := _checkpoints_inside(folder):
+            with reporting(place):
+                raise NotACheckpoint(f"a run folder. Name a checkpoint in it: {inside}") from None
+        raise
+
+
+def find_file(place: Place, info: ObjectInfo) -> Found:
+    # Reading an index is no transfer to show progress for.
+    source = open_listed(place.tuned(progress=None), info)
+    with reporting(place):
+        return Found(place, recognise.file(source, source.concurrency), source)
+
+
+def find_folder(folder: Folder) -> Found:
+    with reporting(folder.place):
+        return Found(folder.place, recognise.folder(folder), folder)
+
+
+def describe(found: Found, pinned: bool) -> CheckpointInfo:
+    problem, files = found.problem(), found.files.values()
+    modified = max((info.modified for info in files), default=None)
+    return CheckpointInfo(
+        url=str(found.place),
+        format=found.checkpoint.format,
+        complete=problem is None,
+        size=sum(info.size for info in files),
+        modified=datetime.now(UTC) if modified is None else datetime.fromtimestamp(modified, UTC),
+        step=names.step_of(found.place.location.name),
+        pinned=pinned,
+        problem=problem,
+        _place=found.place,
+        _versions=_versions(found),
+    )
+
+
+def entries(folder: Folder, chosen: list[str]) -> list[Found]:
+    """Those of the named files and subfolders that are checkpoints."""
+
+    def look(name: str) -> Found | None:
+        with contextlib.suppress(UnknownFormatError, LimitError, ObjectChangedError):
+            return find_entry(folder, name)
+        return None
+
+    return list(filter(None, folder.each(look, chosen)))
+
+
+def find_entry(folder: Folder, name: str) -> Found:
+    if info := folder.top_files.get(name):
+        return find_file(folder.place.at(info.key), info)
+    return find_folder(folder.child(name))
+
+
+def _checkpoints_inside(folder: Folder) -> str:
+    listed = [*folder.top_folders, *folder.top_files]
+    listed.sort(key=lambda name: (names.step_of(name) is None, -(names.step_of(name) or 0)))
+    found = [each.place.location.name for each in entries(folder, listed[:_LOOKED_AT_FOR_AN_ERROR])]
+    more = ", ..." if len(found) > _NAMED_IN_AN_ERROR else ""
+    return ", ".join(map(repr, found[:_NAMED_IN_AN_ERROR])) + more
+
+
+def _versions(found: Found) -> frozenset[tuple[str, str]]:
+    """A listing and a lookup may quote an ETag differently."""
+    return frozenset((name, info.version.strip('"')) for name, info in found.files.items())

@@ -1,0 +1,70 @@
+"""What a checkpoint's name says: its step, and which series it belongs to."""
+
+import contextlib
+import re
+from datetime import datetime
+
+PIN = "PINNED"
+PIN_SUFFIX = ".PINNED"
+REMOVAL_MARK = ".REMOVING-"
+
+_TEMPORARY = re.compile(r"(\.orbax-checkpoint-tmp(-\d+)?|\.tmp-\d+)$")
+_KEPT = re.compile(r"pinned-(\d{8}T\d{6}Z)-[0-9a-f]{8}-")
+_EXTENSIONS = re.compile(r"(\.[A-Za-z][A-Za-z0-9]*)+$")
+_NUMBER = r"(\d{1,18})(?!\.?\d)"
+_STEPS = [
+    re.compile(rf"(?<![a-z])(?:step|iter|iteration)s?[=_-]?{_NUMBER}(?![a-z])", re.IGNORECASE),
+    re.compile(rf"(?<![a-z])(?:checkpoint|ckpt)[=_-]?{_NUMBER}(?![a-z])", re.IGNORECASE),
+    re.compile(rf"(?<![a-z])epoch[=_-]?{_NUMBER}(?![a-z])", re.IGNORECASE),
+    re.compile(rf"(?:^|[_-]|(?<=[A-Za-z])\.){_NUMBER}$"),
+]
+# Numbers at the end of a name that do not count training's progress.
+_NO_STEP = re.compile(
+    r"(\d+-of-\d+|\d{4}[_-]\d\d[_-]\d\d([T_-]\d\d([_-]?\d\d)*)?|(19|20)\d{6}([T_-]\d{4,6})?"
+    r"|(?<![a-z])(rank|shard|part|seed|fold|version|v|rng_state)[_-]\d+)$",
+    re.IGNORECASE,
+)
+# Other fields, such as a seed or a learning rate, tell one series from another.
+_CHANGING = re.compile(
+    r"((?:epoch|step|loss|acc|accuracy|score|metric|f1|auc|ppl|perplexity|err|error|iou|map|bleu"
+    r"|wer|reward|mae|mse|rmse|dice|psnr|fid|val[\w/]*?)[=_-]?)-?(?:\d+(?:\.\d+)?(?:e-?\d+)?|nan|inf)",
+    re.IGNORECASE,
+)
+
+
+def step_of(name: str) -> int | None:
+    match = _step_match(name)
+    return int(match[1]) if match else None
+
+
+def series_of(name: str) -> str:
+    """The name without what changes from save to save."""
+    match, name = _step_match(name), _TEMPORARY.sub("", name)
+    if match:
+        name = f"{name[: match.start(1)]}\0{name[match.end(1) :]}"
+    return _CHANGING.sub("\\1\0", name)
+
+
+def is_pin(name: str) -> bool:
+    return name == PIN or name.endswith(PIN_SUFFIX)
+
+
+def is_marker(name: str) -> bool:
+    return is_pin(name) or REMOVAL_MARK in name
+
+
+def kept_name(name: str, modified: datetime, fingerprint: str) -> str:
+    """For the copy of a pinned file. With the additions in front, it is no "last" to Lightning."""
+    return f"pinned-{modified:%Y%m%dT%H%M%SZ}-{fingerprint}-{name}"
+
+
+def kept_time(name: str) -> datetime | None:
+    with contextlib.suppress(ValueError):
+        return datetime.fromisoformat(match[1]) if (match := _KEPT.match(name)) else None
+    return None
+
+
+def _step_match(name: str) -> re.Match[str] | None:
+    stem = _EXTENSIONS.sub("", _TEMPORARY.sub("", name))
+    patterns = _STEPS[:-1] if _NO_STEP.search(stem) else _STEPS
+    return next(filter(None, (pattern.search(stem) for pattern in patterns)), None)

@@ -1,0 +1,151 @@
+"""Orbax checkpoints: a step with items in subfolders, or one item by itself."""
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from cloudckpt.formats import msgpack, names, ocdbt, pytrees, zarr
+from cloudckpt.formats.base import Check, Format, Malformed, parsing
+from cloudckpt.formats.data import read_json
+from cloudckpt.formats.folder import Folder
+from cloudckpt.formats.pytrees import InMsgpack, InZarr, Leaf, Pytree
+
+STEP_METADATA = "_CHECKPOINT_METADATA"
+TREE_METADATA = "_METADATA"
+TEMPORARY = ".orbax-checkpoint-tmp"
+ITEM_MARKS = (ocdbt.MANIFEST, TREE_METADATA)
+
+_AGGREGATE = "checkpoint"
+_NOT_ARRAYS = ("None", "Dict", "List", "Tuple", "NamedTuple", "string")
+
+
+class Orbax(Pytree):
+    format = Format.ORBAX
+
+    def __init__(self, folder: Folder, reason: str) -> None:
+        super().__init__(folder)
+        self.reason = reason
+
+    def check_whole(self) -> None:
+        if any(TEMPORARY in name for name in (self.folder.name, *self.folder.top_folders)):
+            raise Malformed("it still has its temporary name, so it was never committed")
+        if STEP_METADATA in self.folder.top_files:
+            self._check_step(read_json(self.folder.open(STEP_METADATA), STEP_METADATA))
+        for item in self.items:
+            item.check_whole()
+
+    def leaves(self) -> dict[str, Leaf]:
+        several = len(self.items) > 1
+        return {
+            (item.root if several else "") + name: leaf
+            for item in self.items
+            for name, leaf in item.leaves.items()
+        }
+
+    def checks(self) -> Iterable[tuple[str, Check]]:
+        yield from super().checks()
+        for item in self.items:
+            for name in item.index.checked if item.index else ():
+                yield name, Check(0, lambda _: "OCDBT CRC32C")  # Checked while parsing.
+
+    def commit_files(self) -> Sequence[str]:
+        inner = [item.root + name for name in (*ITEM_MARKS, _AGGREGATE) for item in self.items]
+        return ["commit_success.txt", *inner, STEP_METADATA]
+
+    def may_be_a_run(self) -> bool:
+        """Early steps have nothing but their name to tell their items from checkpoints."""
+        unmarked = STEP_METADATA not in self.folder.top_files
+        return unmarked and len(self.items) > 1 and names.step_of(self.folder.name) is None
+
+    @functools.cached_property
+    def items(self) -> list["_Item"]:
+        """The items that hold arrays. Others, such as JSON, have only to exist."""
+        roots = [""]
+        if not self._holds_tree(""):
+            roots = [f"{name}/" for name in self.folder.top_folders]
+        return [_Item(self.folder, root) for root in roots if self._holds_tree(root)]
+
+    def _holds_tree(self, root: str) -> bool:
+        marks = (*ITEM_MARKS, _AGGREGATE, "_sharding")
+        return any(root + name in self.folder.files for name in marks)
+
+    def _check_step(self, metadata: dict[str, Any]) -> None:
+        if metadata.get("commit_timestamp_nsecs", 0) is None:
+            raise Malformed(f"its {STEP_METADATA} has no commit time, so it was never committed")
+        handlers = metadata.get("item_handlers")
+        roots = (
+            {f"{k}/": v for k, v in handlers.items()}
+            if isinstance(handlers, dict)
+            else {"": handlers}
+        )
+        for root, handler in roots.items():
+            is_tree = str(handler).endswith(
+                ("PyTreeCheckpointHandler", "StandardCheckpointHandler")
+            )
+            if is_tree and not self._holds_tree(root):
+                raise Malformed(f"{root + TREE_METADATA!r} is missing")
+        if not self.items and not self.folder.top_folders and len(self.folder.top_files) < 2:
+            raise Malformed("it has no items")
+
+
+class _Item:
+    def __init__(self, folder: Folder, root: str) -> None:
+        self.folder, self.root = folder, root
+
+    def check_whole(self) -> None:
+        if not any(self._has(name) for name in (TREE_METADATA, _AGGREGATE)):
+            raise Malformed(f"{self.root + TREE_METADATA!r} is missing")
+        pytrees.require_metadata(self.leaves.values())
+
+    @functools.cached_property
+    def index(self) -> ocdbt.Index | None:
+        # Other processes' parts without a merged manifest mean that the save never ended.
+        parts = any(name.startswith(f"{self.root}ocdbt.process_") for name in self.folder.files)
+        return ocdbt.Index(self.folder, self.root) if parts or self._has(ocdbt.MANIFEST) else None
+
+    @functools.cached_property
+    def leaves(self) -> dict[str, Leaf]:
+        values = (
+            self.index.values if self.index else pytrees.files_as_values(self.folder, self.root)
+        )
+        found = dict(self._aggregated(values))
+        if self._has(TREE_METADATA):
+            name = self.root + TREE_METADATA
+            metadata = read_json(self.folder.open(name), name)
+            with parsing(name):
+                found = dict(_described(metadata, values)) | found
+        return found
+
+    def _aggregated(self, values: Mapping[str, ocdbt.Value]) -> Iterator[tuple[str, Leaf]]:
+        if not self._has(_AGGREGATE):
+            return
+        name = self.root + _AGGREGATE
+        with self.folder.blaming(name):
+            tree = msgpack.Reader(self.folder.open(name)).read()
+        for path, leaf in msgpack.leaves(tree):
+            if isinstance(leaf, msgpack.Array):
+                yield "/".join(path), InMsgpack(name, leaf)
+            elif isinstance(leaf, str) and leaf.startswith(msgpack.PLACEHOLDER):
+                array = leaf.removeprefix(msgpack.PLACEHOLDER)
+                # Strings are placeholders too, and lie in a file of their own.
+                if zarr.metadata_key(values, array) or not self._has("_strings.json"):
+                    yield "/".join(path), InZarr(values, array)
+
+    def _has(self, name: str) -> bool:
+        return self.root + name in self.folder.files
+
+
+def _described(
+    metadata: dict[str, Any], values: Mapping[str, ocdbt.Value]
+) -> Iterator[tuple[str, Leaf]]:
+    dense = bool(metadata.get("store_array_data_equal_to_fill_value"))
+    for entry in metadata["tree_metadata"].values():
+        keys = [str(key["key"]) for key in entry["key_metadata"]]
+        value = entry["value_metadata"]
+        if value.get("skip_deserialize") or value.get("value_type") in _NOT_ARRAYS:
+            continue
+        path = ".".join(keys)
+        # A type handler of the user's own may keep a leaf in any way.
+        stock = value.get("value_type") in ("jax.Array", "np.ndarray", "scalar")
+        if stock or zarr.metadata_key(values, path):
+            yield "/".join(keys), InZarr(values, path, dense)

@@ -1,0 +1,132 @@
+"""safetensors: one file, or shards with an index."""
+
+import functools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cloudckpt.formats.base import (
+    Checkpoint,
+    Format,
+    Malformed,
+    OverLimit,
+    TensorInfo,
+    dimensions,
+    parsing,
+    tensor_info,
+)
+from cloudckpt.formats.data import Data, Window, read_json
+from cloudckpt.formats.folder import Folder
+
+INDEX = re.compile(r".*\.safetensors\.index(\.\w+)?\.json", re.DOTALL)
+SHARD = re.compile(r".*-\d+-of-\d+(\.\w+)?\.safetensors", re.DOTALL)
+MAX_HEADER = 100_000_000  # The format's own limit.
+
+DTYPES = {
+    "BOOL": "bool",
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F6_E2M3": "float6_e2m3fn",
+    "F6_E3M2": "float6_e3m2fn",
+    "F4": "float4_e2m1fn",
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    info: TensorInfo
+    start: int
+
+
+def looks_like(head: bytes) -> bool:
+    size = int.from_bytes(head[:8], "little")
+    return 2 <= size < 1 << 48 and re.match(rb'\{\s*("|\}|$)', head[8:64]) is not None
+
+
+class SafetensorsFile(Checkpoint):
+    format = Format.SAFETENSORS
+    reason = "it starts with the length of a JSON header"
+
+    def __init__(self, data: Data) -> None:
+        self.data = data
+
+    def check_whole(self) -> None:
+        _ = self.entries
+
+    def tensors(self) -> dict[str, TensorInfo]:
+        return {name: entry.info for name, entry in self.entries.items()}
+
+    @functools.cached_property
+    def entries(self) -> dict[str, Entry]:
+        size = int.from_bytes(self.data.read(0, 8), "little")
+        if 8 + size > self.data.size:
+            raise Malformed("it ends inside its header")
+        if size > MAX_HEADER:
+            raise OverLimit("the size of its header", MAX_HEADER)
+        header = read_json(Window(self.data, 8, size), "its header")
+        header.pop("__metadata__", None)
+        entries, length = {}, 0
+        with parsing("its header"):
+            for name, entry in header.items():
+                start, end = dimensions(entry["data_offsets"])
+                known = DTYPES.get(entry["dtype"])
+                info = tensor_info(entry["shape"], known or entry["dtype"].lower())
+                if end < start or (known and info.bytes != end - start):
+                    raise Malformed(f"the size of tensor {name!r} does not fit its shape")
+                entries[name] = Entry(info._replace(bytes=end - start), 8 + size + start)
+                length = max(length, end)
+        if self.data.size != 8 + size + length:
+            raise Malformed(f"it has {self.data.size:,} bytes, not {8 + size + length:,}")
+        return entries
+
+
+class ShardedSafetensors(Checkpoint):
+    format = Format.SAFETENSORS
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self._indexes = sorted(filter(INDEX.fullmatch, folder.top_files), key=lambda n: (len(n), n))
+        self.reason = "it holds safetensors shards" + (" and their index" if self._indexes else "")
+
+    def check_whole(self) -> None:
+        _ = self.shards
+
+    def tensors(self) -> dict[str, TensorInfo]:
+        return {name: shard.entries[name].info for name, shard in self.shards.items()}
+
+    def commit_files(self) -> Sequence[str]:
+        return self._indexes
+
+    def owns(self, name: str) -> bool:
+        return bool(SHARD.fullmatch(name))
+
+    @functools.cached_property
+    def shards(self) -> dict[str, SafetensorsFile]:
+        """For each tensor, the file that holds it."""
+        if not self._indexes:
+            raise Malformed("its *.safetensors.index.json is missing")
+        index = self._indexes[0]
+        with parsing(index):
+            where = dict(read_json(self.folder.open(index), index)["weight_map"].items())
+            names = sorted(set(where.values()))
+        files = dict(zip(names, self.folder.each(self._shard, names), strict=True))
+        for tensor, name in where.items():
+            if tensor not in files[name].entries:
+                raise Malformed(f"{name!r} lacks the tensor {tensor!r}")
+        return {tensor: files[name] for tensor, name in where.items()}
+
+    def _shard(self, name: str) -> SafetensorsFile:
+        source = self.folder.open(name)
+        source.keep_edges(tail=False)
+        shard = SafetensorsFile(source)
+        with self.folder.blaming(name):
+            shard.check_whole()
+        return shard

@@ -1,0 +1,72 @@
+"""T5X's own checkpoints: a msgpack file, written last, that points to zarr folders beside it."""
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from cloudckpt.formats import msgpack, pytrees
+from cloudckpt.formats.base import Format, Malformed, NotACheckpoint, parsing
+from cloudckpt.formats.data import Data
+from cloudckpt.formats.folder import Folder
+from cloudckpt.formats.others import describe_other
+from cloudckpt.formats.pytrees import InMsgpack, InZarr, Leaf, Pytree
+
+FILE = "checkpoint"
+TEMPORARY = re.compile(r"checkpoint_\d+\.tmp-\d+")
+ARRAY_FOLDERS = ("target.", "state.")
+
+
+def is_t5x_tree(tree: dict[str, Any]) -> bool:
+    specs = (msgpack.is_spec(leaf) for _, leaf in msgpack.leaves(tree))
+    return set(tree) == {"version", "optimizer"} or any(specs)
+
+
+def is_t5x_file(data: Data) -> bool:
+    if not msgpack.starts_with_map(head := data.read(0, 4096)) and head != b"\x80":
+        raise NotACheckpoint(describe_other(head))
+    return is_t5x_tree(msgpack.Reader(data).read())
+
+
+class T5x(Pytree):
+    format = Format.T5X
+
+    def __init__(self, folder: Folder, reason: str) -> None:
+        super().__init__(folder)
+        self.reason = reason
+
+    def check_whole(self) -> None:
+        if TEMPORARY.fullmatch(self.folder.name):
+            raise Malformed("it still has its temporary name, so it was never committed")
+        pytrees.require_metadata(self.leaves().values())
+
+    def leaves(self) -> dict[str, Leaf]:
+        return self._leaves
+
+    def commit_files(self) -> Sequence[str]:
+        return [FILE]
+
+    def owns(self, name: str) -> bool:
+        return name.startswith((*ARRAY_FOLDERS, "train_ds"))
+
+    @functools.cached_property
+    def _leaves(self) -> dict[str, Leaf]:
+        source = self.folder.open(FILE)
+        with self.folder.blaming(FILE):
+            tree = msgpack.Reader(source).read()
+        values = pytrees.files_as_values(self.folder, "")
+        found: dict[str, Leaf] = {}
+        for path, leaf in msgpack.leaves(tree.get("optimizer", tree)):
+            if isinstance(leaf, msgpack.Array):
+                found["/".join(path)] = InMsgpack(FILE, leaf)
+            elif msgpack.is_spec(leaf):
+                found["/".join(path)] = InZarr(values, _folder_of(leaf))
+        return found
+
+
+def _folder_of(spec: dict[str, Any]) -> str:
+    """Whatever driver and bucket a spec names, the array lies beside the file."""
+    with parsing("a TensorStore spec"):
+        store = spec["kvstore"]
+        path = spec.get("path") or (store if isinstance(store, str) else store["path"])
+        return str(path.rstrip("/").rpartition("/")[2])

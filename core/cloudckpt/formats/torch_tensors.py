@@ -1,0 +1,165 @@
+"""Finding and naming the tensors in a torch pickle."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from cloudckpt.formats.base import (
+    MAX_DEPTH,
+    Malformed,
+    OverLimit,
+    TensorInfo,
+    dimensions,
+    item_bits,
+    parsing,
+    tensor_info,
+)
+from cloudckpt.formats.pickles import Name, Node
+
+_STORAGE_DTYPES = {
+    "Double": "float64",
+    "Float": "float32",
+    "Half": "float16",
+    "BFloat16": "bfloat16",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
+    "Bool": "bool",
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
+    "QInt8": "qint8",
+    "QUInt8": "quint8",
+    "QInt32": "qint32",
+    "QUInt4x2": "quint4x2",
+    "QUInt2x4": "quint2x4",
+    "Untyped": "uint8",
+}
+_TENSORS = {
+    f"torch._utils._rebuild_{end}" for end in ("tensor", "tensor_v2", "tensor_v3", "qtensor")
+}
+_PARAMETERS = {"torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state"}
+_SUBCLASS = "torch._tensor._rebuild_from_type_v2"
+
+
+@dataclass(frozen=True)
+class Storage:
+    key: str
+    dtype: str
+    size: int
+    """In bytes."""
+
+
+@dataclass(frozen=True)
+class Tensor:
+    info: TensorInfo
+    storage: Storage
+    offset: int
+    strides: tuple[int, ...]
+    """Like `offset`, in elements."""
+
+
+def storage_of(identity: Any) -> Storage | None:
+    """None for the other persistent ids of the legacy format, which hold source code."""
+    with parsing("a storage's record"):
+        if identity[0] != "storage":
+            return None
+        dtype = _STORAGE_DTYPES[identity[1].text.rpartition(".")[2].removesuffix("Storage")]
+        (count,) = dimensions([identity[4]])
+        return Storage(label(identity[2]), dtype, count * item_bits(dtype) // 8)
+
+
+def label(key: Any) -> str:
+    """A dict's key as a part of a name."""
+    if isinstance(key, bytes):
+        return key.decode(errors="replace")
+    if isinstance(key, tuple) and len(key) <= 16 and all(type(k) in (str, int) for k in key):
+        return str(key)
+    return str(key) if key is None or isinstance(key, str | int | float) else "?"
+
+
+def find(root: Any, operations: int) -> dict[str, Tensor]:
+    """Containers join their keys with a slash, and modules with a dot, as in their state dict."""
+    search = _Search(operations)
+    with parsing("its pickle"):
+        search.visit(root, "", False)
+    return search.found
+
+
+class _Search:
+    def __init__(self, operations: int) -> None:
+        self.found: dict[str, Tensor] = {}
+        # A pickle can refer to one container many times over, and so be exponentially larger.
+        self._limit = self._left = 100_000 + 8 * operations
+        self._path: set[int] = set()
+
+    def visit(self, value: Any, name: str, in_module: bool) -> None:
+        self._left -= 1 + len(name) // 256
+        if self._left < 0:
+            raise OverLimit("the count of objects that its pickle expands to", self._limit)
+        if not isinstance(value, Node | list | tuple) or id(value) in self._path:
+            return
+        if tensor := _as_tensor(value):
+            self.found[name] = tensor
+            return
+        if len(self._path) >= MAX_DEPTH:
+            raise OverLimit("the nesting of its containers", MAX_DEPTH)
+        self._path.add(id(value))
+        is_module = self._is_module(value)
+        separator = "" if len(self._path) == 1 else "." if is_module and in_module else "/"
+        for key, child in self._attributes(value) if is_module else _children(value):
+            self.visit(child, name + separator + label(key), is_module)
+        self._path.remove(id(value))
+
+    def _is_module(self, value: Any) -> bool:
+        if not isinstance(value, Node) or not isinstance(value.state, Node):
+            return False
+        self._left -= len(value.state.flat) // 8
+        return value.kind.startswith("__torch__.") or value.attribute("_parameters") is not None
+
+    def _attributes(self, node: Any) -> Iterator[tuple[Any, Any]]:
+        if node.kind.startswith("__torch__."):
+            yield from node.state.items()
+            return
+        transient = _set_members(node.attribute("_non_persistent_buffers_set"))
+        self._left -= len(transient)
+        for group in ("_parameters", "_buffers", "_modules"):
+            if isinstance(members := node.attribute(group), Node):
+                yield from (item for item in members.items() if label(item[0]) not in transient)
+
+
+def _children(value: Any) -> Iterator[tuple[Any, Any]]:
+    if not isinstance(value, Node):
+        yield from enumerate(value)
+    elif value.kind != "set":
+        yield from value.items()
+        yield from enumerate(value.elements)
+
+
+def _set_members(value: Any) -> set[str]:
+    if not isinstance(value, Node):
+        return set()
+    return set(map(label, value.args[0] if value.args else value.elements))
+
+
+def _as_tensor(value: Any) -> Tensor | None:
+    if not isinstance(value, Node):
+        return None
+    if value.kind == _SUBCLASS and isinstance(value.args[0], Name):
+        value = Node(value.args[0].text, value.args[2])
+    if value.kind in _PARAMETERS and isinstance(value.args[0], Node):
+        value = value.args[0]
+    if value.kind not in _TENSORS:
+        return None
+    reference, offset, shape, strides = value.args[:4]
+    storage = storage_of(reference.args[0]) if reference.kind == "persistent" else None
+    if storage is None:
+        return None
+    dtype = value.args[6].text.rpartition(".")[2] if value.kind.endswith("v3") else storage.dtype
+    info, strides = tensor_info(shape, dtype), dimensions(strides)
+    last = sum((size - 1) * stride for size, stride in zip(info.shape, strides, strict=True))
+    end = (dimensions([offset])[0] + last + 1) * item_bits(dtype) // 8
+    if info.bytes and end > storage.size and not dtype.startswith("quint"):
+        raise Malformed("a tensor reaches beyond its storage")
+    return Tensor(info, storage, offset, strides)

@@ -1,0 +1,152 @@
+"""Reading every byte of a checkpoint against every checksum that there is."""
+
+import hashlib
+import warnings
+from collections import defaultdict
+from dataclasses import dataclass
+
+from cloudckpt.formats.base import Check, Format
+from cloudckpt.formats.folder import Folder
+from cloudckpt.formats.inspection import Found, find, reporting
+from cloudckpt.location import Url
+from cloudckpt.options import MIB, Options
+from cloudckpt.transfer import sizing
+from cloudckpt.transfer.place import Place
+from cloudckpt.transfer.readahead import ReadAhead
+from cloudckpt.transfer.source import Source, open_source
+from cloudckpt.transfer.tasks import parallel
+
+_LARGE_FILES_AT_ONCE = 2
+_LOOK_BACK = 64 << 10
+
+
+@dataclass(frozen=True)
+class Verification:
+    """What `verify` has read, and what it could check."""
+
+    url: str
+    format: Format
+    files: int
+    bytes: int
+    checksums: tuple[str, ...]
+    """The kinds of checksum that were checked."""
+    unchecked: tuple[str, ...]
+    """The files that neither their format nor their store has a checksum for."""
+
+
+def verify(url: Url, *, options: Options | None = None) -> Verification:
+    """Read every byte, and raise `CorruptCheckpointError` naming what is damaged or missing.
+
+    Where there is no checksum to check, a warning and the result's `unchecked` say so.
+
+    Example::
+
+        cloudckpt.verify("gs://bucket/run/last.ckpt").checksums  # ('store CRC32C', 'zip CRC-32')
+    """
+    found = find(Place.of(url, options))
+    with reporting(found.place):
+        found.checkpoint.check_whole()
+        checks: dict[str, list[Check]] = defaultdict(list)
+        for name, check in found.checkpoint.checks():
+            checks[name].append(check)
+        outcomes = _read_files(found, checks)
+        found.checkpoint.tensors()
+    unchecked = sorted(
+        name or found.place.location.name for name in outcomes if not outcomes[name][1]
+    )
+    # A folder's small notes are hardly ever checksummed, and are not worth a warning.
+    bare = [name for name, (_, covered) in outcomes.items() if not covered]
+    if len(bare) == len(outcomes) or any(checks[n] or found.files[n].size >= MIB for n in bare):
+        what = "it" if len(outcomes) == 1 else f"{len(unchecked)} of its {len(outcomes)} files"
+        warnings.warn(
+            f"{found.place} is whole in structure, but there is no checksum to check for {what}: "
+            "neither the format nor the store keeps one.",
+            stacklevel=2,
+        )
+    return Verification(
+        url=str(found.place),
+        format=found.checkpoint.format,
+        files=len(outcomes),
+        bytes=sum(info.size for info in found.files.values()),
+        checksums=tuple(sorted({kind for kinds, _ in outcomes.values() for kind in kinds})),
+        unchecked=tuple(unchecked),
+    )
+
+
+def _read_files(found: Found, checks: dict[str, list[Check]]) -> dict[str, tuple[set[str], bool]]:
+    """For each file, the checksums that were checked and whether they cover it."""
+    files, options = found.files, found.place.options
+
+    def read(name: str, concurrency: int) -> tuple[set[str], bool]:
+        place = found.place.at(files[name].key) if name else found.place
+        # A listing lacks the checksum. A lookup that has it may have found a newer version.
+        source = open_source(place.tuned(concurrency=concurrency))
+        if not isinstance(found.storage, Folder):
+            return _read(source, checks[name])
+        with found.storage.blaming(name):
+            return _read(source, checks[name])
+
+    small = [name for name, info in files.items() if info.size <= sizing.usual_part(options)]
+    large = sorted(files.keys() - set(small))
+    share = max(options.concurrency // min(len(large) or 1, _LARGE_FILES_AT_ONCE), 1)
+    results = parallel(lambda name: read(name, 1), small, options.concurrency)
+    results += parallel(lambda name: read(name, share), large, _LARGE_FILES_AT_ONCE)
+    return dict(zip(small + large, results, strict=True))
+
+
+def _read(source: Source, checks: list[Check]) -> tuple[set[str], bool]:
+    stream = _Stream(source)
+    try:
+        own = [check.run(stream.read) for check in sorted(checks, key=lambda check: check.start)]
+        stored = stream.finish()
+    finally:
+        stream.close()
+    covered = bool(stored) or (bool(own) and all(own)) or not source.size
+    return {*filter(None, own), *stored}, covered
+
+
+class _Stream:
+    """Fetches a whole file once, in parallel, while checks read parts of it in order."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._ahead = ReadAhead(source, verifying=False)
+        self._views = self._ahead.views(0, source.size)
+        self._md5 = hashlib.md5(usedforsecurity=False) if source.info.md5 else None
+        self._start, self._view = 0, memoryview(b"")
+        self._before = b""
+
+    def read(self, start: int, size: int) -> bytes:
+        end, parts = min(start + size, self._source.size), []
+        if start < self._start - len(self._before):
+            return self._source.read(start, size)
+        if start < self._start:
+            parts.append(self._before[start - self._start :][: end - start])
+        while start < end:
+            piece = self._view[max(start - self._start, 0) : max(end - self._start, 0)]
+            parts.append(bytes(piece))
+            if self._start + len(self._view) >= end or not self._advance():
+                break
+        return b"".join(parts)
+
+    def finish(self) -> list[str]:
+        """Check the store's own checksums, and name them."""
+        while self._advance():
+            pass
+        self._source.verify()
+        info = self._source.info
+        if self._md5 and self._md5.digest() != info.md5:
+            raise self._source.corrupt("its bytes do not match the MD5 on record")
+        kinds = [info.checksum.algorithm] if info.checksum else []
+        return [f"store {kind.upper()}" for kind in kinds + ["md5"] * bool(self._md5)]
+
+    def close(self) -> None:
+        self._ahead.close()
+
+    def _advance(self) -> bool:
+        self._before = bytes(self._view[-_LOOK_BACK:])
+        self._start += len(self._view)
+        self._view = next(self._views, memoryview(b""))
+        if self._md5:
+            self._md5.update(self._view)
+        return bool(self._view)

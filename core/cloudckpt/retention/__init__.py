@@ -1,0 +1,1 @@
+"""Pins, listing, removal and pruning: one protocol for every format."""

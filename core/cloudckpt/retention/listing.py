@@ -1,0 +1,153 @@
+"""What a URL holds: `inspect`, `list_checkpoints` and `latest`."""
+
+import bisect
+import contextlib
+import itertools
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from cloudckpt.errors import ObjectChangedError, UnknownFormatError
+from cloudckpt.formats import inspection, names
+from cloudckpt.formats.base import Format
+from cloudckpt.formats.folder import Folder
+from cloudckpt.formats.inspection import CheckpointInfo, Found, LimitError
+from cloudckpt.location import Url
+from cloudckpt.options import Options
+from cloudckpt.retention import markers
+from cloudckpt.retention.markers import Subject
+from cloudckpt.stores.base import ObjectInfo
+from cloudckpt.transfer import pending
+from cloudckpt.transfer.place import Place
+
+log = logging.getLogger("cloudckpt")
+
+
+def inspect(url: Url, *, options: Options | None = None) -> CheckpointInfo:
+    """Describe a checkpoint from its indexes. A broken one has `complete=False`, and a `problem`.
+
+    Example::
+
+        info = cloudckpt.inspect("gs://bucket/run/last.ckpt")
+        print(info.format, info.complete, len(info.tensors))
+    """
+    return _described(inspection.find(Place.of(url, options)))
+
+
+def list_checkpoints(url: Url, *, options: Options | None = None) -> list[CheckpointInfo]:
+    """The checkpoints directly in a folder, oldest first: by step, else by time.
+
+    Example::
+
+        for info in cloudckpt.list_checkpoints("gs://bucket/run"):
+            print(info.step, info.url, info.complete)
+    """
+    return survey(Place.of(url, options)).checkpoints
+
+
+def latest(url: Url, *, options: Options | None = None) -> CheckpointInfo | None:
+    """The newest complete checkpoint in a folder, or None if there is none yet.
+
+    Example::
+
+        newest = cloudckpt.latest("gs://bucket/run")
+        trainer.fit(model, ckpt_path=newest.url if newest else None)
+    """
+    complete = [info for info in list_checkpoints(url, options=options) if info.complete]
+    return complete[-1] if complete else None
+
+
+@dataclass
+class Survey:
+    checkpoints: list[CheckpointInfo]
+    is_run: bool = True
+    """False if the URL is one checkpoint itself."""
+    removals: list[ObjectInfo] = field(default_factory=list)
+
+
+def survey(place: Place) -> Survey:
+    pending.wait(place.location)
+    if info := place.find():
+        return Survey(_itself(lambda: inspection.find_file(place, info)), is_run=False)
+    folder = Folder(place.at(place.key.rstrip("/") or place.key), whole_top=True)
+    try:
+        own = inspection.find_folder(folder)
+    except (UnknownFormatError, LimitError):
+        own = None
+    listed = [*folder.top_files, *folder.top_folders]
+    # A run's folder may hold an export of the model at its top.
+    listed = [
+        name
+        for name in listed
+        if own is None or (not own.checkpoint.owns(name) and names.step_of(name) is not None)
+    ]
+    candidates = [
+        n for n in dict.fromkeys(listed) if not names.is_marker(n) and not _is_shard(folder, n)
+    ]
+    found = list(filter(None, folder.each(lambda name: _entry(folder, name), candidates)))
+    if own is not None and not found:
+        return Survey([_described(own)], is_run=False)
+    removals = [info for info in folder.top_files.values() if markers.subject_key(info.key)]
+    return Survey(in_order(found), removals=removals)
+
+
+def in_order(checkpoints: list[CheckpointInfo]) -> list[CheckpointInfo]:
+    """Those with a step go by it. The others fall in among them by their time."""
+    stepped = [info for info in checkpoints if info.step is not None]
+    stepped.sort(key=lambda info: (info.step, *_by_time(info)))
+    reached = list(itertools.accumulate((_by_time(info)[0] for info in stepped), max))
+    keys = {info.url: (index, 1, _by_time(info)) for index, info in enumerate(stepped)}
+    for info in checkpoints:
+        if info.step is None:
+            find = bisect.bisect_left if _is_kept_copy(info) else bisect.bisect_right
+            keys[info.url] = (find(reached, _by_time(info)[0]), 0, _by_time(info))
+    return sorted(checkpoints, key=lambda info: keys[info.url])
+
+
+def _by_time(info: CheckpointInfo) -> tuple[float, bool, str]:
+    """The copy of a pinned file is as old as the file was. Some stores keep whole seconds."""
+    kept = names.kept_time(info.url.rpartition("/")[2])
+    return (kept or info.modified).timestamp(), kept is None, info.url
+
+
+def _is_kept_copy(info: CheckpointInfo) -> bool:
+    return not _by_time(info)[1]
+
+
+def _entry(folder: Folder, name: str) -> CheckpointInfo | None:
+    place = folder.place.at(folder.place.location.prefix + name)
+    try:
+        try:
+            found = inspection.find_entry(folder, name)
+            is_link = place.location.is_local and os.path.islink(place.key)
+            pinned = None if is_link else name + names.PIN_SUFFIX in folder.top_files
+            return _described(found, pinned) if found.checkpoint.format != Format.SDS else None
+        except ObjectChangedError:  # A job is saving or removing it right now.
+            return next(iter(_itself(lambda: inspection.find(place))), None)
+    except (UnknownFormatError, FileNotFoundError):
+        return None
+    except LimitError as error:
+        log.warning("%s", error)
+        return None
+
+
+def _itself(find: Callable[[], Found]) -> list[CheckpointInfo]:
+    with contextlib.suppress(UnknownFormatError):
+        found = find()
+        return [_described(found)] if found.checkpoint.format != Format.SDS else []
+    return []
+
+
+def _described(found: Found, file_is_pinned: bool | None = None) -> CheckpointInfo:
+    if isinstance(found.storage, Folder):
+        return inspection.describe(found, names.PIN in found.storage.files)
+    if file_is_pinned is None:
+        file_is_pinned = Subject(found.place, found.storage.info).pin.find() is not None
+    return inspection.describe(found, file_is_pinned)
+
+
+def _is_shard(folder: Folder, name: str) -> bool:
+    """Keras numbers the shards of one model's weights as if they were steps."""
+    stem, _, end = name.rpartition("_")
+    return end.endswith(".weights.h5") and f"{stem}.weights.json" in folder.top_files

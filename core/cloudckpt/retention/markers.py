@@ -1,0 +1,114 @@
+"""The small objects through which `pin` and `remove` see each other, on any machine.
+
+Each side first writes its own marker and then looks for the other's. Stores read their own
+writes, so of two that race, at least one sees the other:
+
+- A removal that sees a pin gives up.
+- A pin that sees a removal waits for its end, and then finds the checkpoint there or gone.
+
+Each removal has a marker of its own, so that one giving up cannot unmask another.
+"""
+
+import hashlib
+import os
+import secrets
+from dataclasses import dataclass
+
+from cloudckpt.formats import names
+from cloudckpt.location import parse
+from cloudckpt.stores.base import ObjectInfo
+from cloudckpt.transfer.place import Place
+from cloudckpt.transfer.tasks import parallel
+from cloudckpt.transfer.upload import Upload
+
+LEASE = 3600.0
+"""Seconds after which a removal's marker is a crash's leftover. A live removal renews it."""
+
+_FOLDER = "00000000"
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A file or folder that can be pinned or removed."""
+
+    place: Place
+    file: ObjectInfo | None
+
+    @classmethod
+    def at(cls, place: Place) -> "Subject":
+        """Something that does not exist is taken for a folder."""
+        return cls(place.at(place.key.rstrip("/") or place.key), place.find())
+
+    @property
+    def pin(self) -> Place:
+        """A link's pin is that of what it leads to."""
+        place = resolved(self.place)
+        key = place.key + names.PIN_SUFFIX if self.file else place.location.prefix + names.PIN
+        return place.at(key)
+
+    @property
+    def is_root(self) -> bool:
+        return not self.place.key.strip("/")
+
+    def exists(self) -> bool:
+        if self.file:
+            return self.place.find() is not None
+        own = self.place.location.prefix + names.PIN
+        pages = self.place.pages(limit=10)
+        return any(
+            p.folders or any(i.key not in (own, own[: -len(names.PIN)]) for i in p.objects)
+            for p in pages
+        )
+
+
+def resolved(place: Place) -> Place:
+    return place.at(parse(os.path.realpath(place.key)).key) if place.location.is_local else place
+
+
+def write(place: Place, content: bytes = b"") -> None:
+    with Upload(place.tuned(progress=None), len(content)) as upload:
+        upload.write(memoryview(content))
+
+
+def fingerprint(file: ObjectInfo | None) -> str:
+    """Tells the version that a removal was after from a later one of the same name."""
+    return hashlib.sha256(file.version.strip('"').encode()).hexdigest()[:8] if file else _FOLDER
+
+
+def new_removal(subject: Subject) -> Place:
+    """It lies beside its subject, and is empty, so that it can be written to a full disk."""
+    own = fingerprint(subject.file) + secrets.token_hex(6)
+    return subject.place.at(subject.place.key + names.REMOVAL_MARK + own)
+
+
+def removals_of(place: Place) -> list[ObjectInfo]:
+    pages = place.pages(prefix=place.key + names.REMOVAL_MARK)
+    return [info for page in pages for info in page.objects if subject_key(info.key) == place.key]
+
+
+def removals_over(subject: Subject) -> list[ObjectInfo]:
+    """The removals under way of the subject, or of a folder above it."""
+    own = resolved(subject.place)
+    parts = own.key.split("/")
+    above = ["/".join(parts[:count]) for count in range(1, len(parts))]
+
+    def look(key: str) -> list[ObjectInfo]:
+        try:
+            return removals_of(own.at(key))
+        except PermissionError:
+            if key == own.key:
+                raise
+            return []  # Access often ends at a prefix. What we cannot list, we cannot remove.
+
+    found = parallel(look, filter(None, [own.key, *above]), own.options.concurrency)
+    return [info for infos in found for info in infos]
+
+
+def subject_key(marker: str) -> str | None:
+    """What a removal's marker is about. None if the key is not such a marker."""
+    key, mark, own = marker.rpartition(names.REMOVAL_MARK)
+    return key if mark and len(own) == 20 and set(own) <= set("0123456789abcdef") else None
+
+
+def is_after(marker: ObjectInfo, file: ObjectInfo | None) -> bool:
+    return marker.key.rpartition(names.REMOVAL_MARK)[2].startswith(fingerprint(file))

@@ -1,0 +1,169 @@
+"""Removing one checkpoint, unless it is pinned."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+
+from cloudckpt.errors import UnknownFormatError
+from cloudckpt.formats import inspection, names, orbax
+from cloudckpt.formats.folder import Folder
+from cloudckpt.location import Url
+from cloudckpt.options import Options
+from cloudckpt.retention import markers
+from cloudckpt.retention.markers import Subject
+from cloudckpt.stores import local
+from cloudckpt.stores.base import ObjectInfo
+from cloudckpt.transfer import pending
+from cloudckpt.transfer.place import Place
+from cloudckpt.transfer.retry import Policy
+from cloudckpt.transfer.tasks import parallel
+
+# Whatever the format, a folder without these does not look whole.
+_COMMIT_FILES = (".metadata", "commit_success.txt", "checkpoint")
+_BATCH = 1000
+
+
+def remove(url: Url, *, options: Options | None = None) -> bool:
+    """Remove one checkpoint. False if it is pinned, and True once it is gone.
+
+    A folder that is not one checkpoint, such as a run's, is refused with a `ValueError`.
+
+    Example::
+
+        cloudckpt.remove("gs://bucket/run/checkpoint_100")
+    """
+    return remove_at(Place.of(url, options))
+
+
+def remove_at(place: Place, *, any_folder: bool = False) -> bool:
+    pending.wait(place.location)
+    subject = Subject.at(place)
+    refuse_root(subject)
+    if subject.file or _is_link(subject.place):
+        return carry_out(subject)
+    folder = Folder(subject.place)
+    if not folder.top_files and not folder.top_folders:
+        if subject.place.location.is_local and os.path.isdir(subject.place.key):
+            return carry_out(subject)
+        return True
+    try:
+        first = _one_checkpoint(folder)
+    except ValueError:
+        # What a crashed removal has left of a checkpoint no longer looks like one.
+        if not any_folder and not is_leftover(folder, markers.removals_of(subject.place)):
+            raise
+        first = _COMMIT_FILES
+    return carry_out(subject, first)
+
+
+def refuse_root(subject: Subject) -> None:
+    place = markers.resolved(subject.place)
+    if not place.key.strip("/") or (
+        place.location.is_local and place.key == os.path.expanduser("~")
+    ):
+        raise ValueError(f"Refusing to remove {subject.place}: it is a root. Name a checkpoint.")
+
+
+def is_leftover(folder: Folder, removals: Sequence[ObjectInfo]) -> bool:
+    """Whether a removal set out to take this folder, and nothing has been written to it since."""
+    started = max((m.modified for m in removals if markers.is_after(m, None)), default=None)
+    if started is None:
+        return False
+    return all(info.modified <= started for name, info in folder.files.items() if name != names.PIN)
+
+
+def carry_out(
+    subject: Subject,
+    first: Sequence[str] = (),
+    chosen: Callable[[str], bool] | None = None,
+) -> bool:
+    """The removal's half of the protocol in `markers`. `chosen` takes only some of a folder."""
+    if _is_protected(subject):
+        return False
+    place, marker = subject.place, markers.new_removal(subject)
+    markers.write(marker)
+    whole_file = subject.file is not None or _is_link(place)
+    files = [] if whole_file else place.walk()
+    pinned = any(names.is_pin(info.key.rpartition("/")[2]) for info in files)
+    if pinned or _is_protected(subject):
+        marker.delete()
+        return False
+    if whole_file:
+        place.delete()
+    else:
+        _empty(place, marker, files, first, chosen)
+    # On a failure the marker stays, for `prune` to finish the work.
+    marker.delete()
+    return True
+
+
+def _is_protected(subject: Subject) -> bool:
+    """A folder's pin also covers what lies directly in it, which may be a part of it."""
+    parent = subject.place.location.parent
+    pins = [subject.pin, subject.place.at(parent.prefix + names.PIN)]
+    return any(parallel(lambda pin: pin.find() is not None, pins, 1 if parent.is_local else 2))
+
+
+def _empty(
+    place: Place,
+    marker: Place,
+    files: list[ObjectInfo],
+    first: Sequence[str],
+    chosen: Callable[[str], bool] | None,
+) -> None:
+    prefix = place.location.prefix
+    keys = {info.key for info in files if chosen is None or chosen(info.key.removeprefix(prefix))}
+    if place.location.is_local:  # What a link leads to is not ours to remove.
+        keys = {
+            key for key in keys if os.path.realpath(os.path.dirname(key)) == os.path.dirname(key)
+        }
+    elif chosen is None:
+        keys |= {
+            i.key
+            for page in place.pages(recursive=True)
+            for i in page.objects
+            if i.key.endswith("/")
+        }
+    for key in (prefix + name for name in first):
+        if key in keys:
+            place.at(key).delete()
+            keys.remove(key)
+    rest, renewed = sorted(keys), time.monotonic()
+    for start in range(0, len(rest), _BATCH):
+        if time.monotonic() - renewed > markers.LEASE / 4:
+            markers.write(marker)
+            renewed = time.monotonic()
+        parallel(
+            lambda key: place.at(key).delete(),
+            rest[start : start + _BATCH],
+            place.options.concurrency,
+        )
+    if place.location.is_local and chosen is None:
+        Policy(f"remove {place}", 0).run(lambda: local.remove_skeleton(place.key))
+
+
+def _one_checkpoint(folder: Folder) -> Sequence[str]:
+    """The checkpoint's commit files, or a `ValueError` that says what the folder is instead."""
+    try:
+        checkpoint = inspection.find(folder.place).checkpoint
+    except UnknownFormatError as error:
+        raise ValueError(
+            f"Refusing to remove a folder that is not one checkpoint. {error}"
+        ) from None
+    foreign = [
+        name for name in (*folder.top_files, *folder.top_folders) if not checkpoint.owns(name)
+    ]
+    suspects = [n for n in foreign if n in folder.top_folders or names.step_of(n) is not None]
+    others = [found.place.location.name for found in inspection.entries(folder, suspects)]
+    if isinstance(checkpoint, orbax.Orbax) and checkpoint.may_be_a_run():
+        others = [item.root for item in checkpoint.items]
+    if others:
+        raise ValueError(
+            f"Refusing to remove {folder.place}: it is not one checkpoint, since it also holds "
+            f"{others[0]!r}. Remove its checkpoints one by one, or use prune."
+        )
+    return checkpoint.commit_files()
+
+
+def _is_link(place: Place) -> bool:
+    return place.location.is_local and os.path.islink(place.key)

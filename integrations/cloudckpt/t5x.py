@@ -1,0 +1,149 @@
+"""T5X's checkpoint utilities under their own names, on every store and without TensorFlow."""
+
+import enum
+import os
+import warnings
+
+from cloudckpt.formats import inspection, names, t5x
+from cloudckpt.formats.folder import Folder
+from cloudckpt.location import Url
+from cloudckpt.options import Options
+from cloudckpt.retention import pins, removal
+from cloudckpt.retention.markers import Subject
+from cloudckpt.transfer import pending
+from cloudckpt.transfer.place import Place
+from cloudckpt.transfer.source import open_source
+
+__all__ = [
+    "CheckpointTypes",
+    "detect_checkpoint_type",
+    "is_pinned_checkpoint",
+    "pin_checkpoint",
+    "pinned_checkpoint_filepath",
+    "remove_checkpoint_dir",
+    "remove_dataset_checkpoint",
+    "unpin_checkpoint",
+]
+
+
+class CheckpointTypes(enum.Enum):
+    """The answers of `detect_checkpoint_type`.
+
+    Example::
+
+        if detect_checkpoint_type(path) is CheckpointTypes.T5X: ...
+    """
+
+    ORBAX = "orbax"
+    T5X = "t5x"
+    T5X_TF = "t5x_tf"
+
+
+def pinned_checkpoint_filepath(ckpt_dir: Url) -> str:
+    """Where a folder's pin is.
+
+    Example::
+
+        pinned_checkpoint_filepath("gs://b/checkpoint_1")  # 'gs://b/checkpoint_1/PINNED'
+    """
+    return os.path.join(ckpt_dir, names.PIN)
+
+
+def is_pinned_checkpoint(ckpt_dir: Url, *, options: Options | None = None) -> bool:
+    """Whether the folder is pinned.
+
+    Example::
+
+        is_pinned_checkpoint("gs://bucket/run/checkpoint_100")
+    """
+    return pins.is_pinned(ckpt_dir, options=options)
+
+
+def pin_checkpoint(ckpt_dir: Url, txt: str = "1", *, options: Options | None = None) -> None:
+    """Keep the folder from being removed.
+
+    Example::
+
+        pin_checkpoint("gs://bucket/run/checkpoint_100")
+    """
+    pins.pin(ckpt_dir, txt, options=options)
+
+
+def unpin_checkpoint(ckpt_dir: Url, *, options: Options | None = None) -> None:
+    """Remove the folder's pin, if it has one.
+
+    Example::
+
+        unpin_checkpoint("gs://bucket/run/checkpoint_100")
+    """
+    pins.unpin(ckpt_dir, options=options)
+
+
+def remove_checkpoint_dir(ckpt_dir: Url, *, options: Options | None = None) -> None:
+    """Remove any folder but a root, unless it or something in it is pinned.
+
+    Example::
+
+        remove_checkpoint_dir("gs://bucket/run/checkpoint_100")
+    """
+    removal.remove_at(Place.of(ckpt_dir, options), any_folder=True)
+
+
+def remove_dataset_checkpoint(
+    ckpt_dir: Url, train_ds_prefix: str, *, options: Options | None = None
+) -> None:
+    """Remove the folder's files whose names start with the prefix, unless it is pinned.
+
+    Example::
+
+        remove_dataset_checkpoint("gs://bucket/run/checkpoint_100", "train_ds")
+    """
+    if not train_ds_prefix:
+        raise ValueError("An empty train_ds_prefix would match the whole checkpoint. Give one.")
+    subject = Subject.at(Place.of(ckpt_dir, options))
+    removal.refuse_root(subject)
+    if not subject.file and subject.exists():
+        removal.carry_out(subject, chosen=lambda n: n.startswith(train_ds_prefix) and "/" not in n)
+
+
+def detect_checkpoint_type(
+    checkpoint_path: Url,
+    expected: CheckpointTypes | None = None,
+    *,
+    options: Options | None = None,
+) -> CheckpointTypes:
+    """Which library wrote a `checkpoint` file. Warns if it is not `expected`.
+
+    Example::
+
+        detect_checkpoint_type("gs://bucket/run/checkpoint_100/checkpoint")  # CheckpointTypes.T5X
+    """
+    place = Place.of(checkpoint_path, options)
+    found, reason = _detect(place)
+    if expected not in (None, found):
+        message = f"The checkpoint at {place} is {found}, not {expected}: {reason}."
+        warnings.warn(message, stacklevel=2)
+    return found
+
+
+def _detect(place: Place) -> tuple[CheckpointTypes, str]:
+    pending.wait(place.location)
+    if place.at(place.location.parent.key + "_METADATA").find():
+        return CheckpointTypes.ORBAX, "there is a _METADATA file beside it"
+    info = place.find()
+    if info is None:
+        if not place.is_folder():
+            raise place.absence()
+        folder = Folder(place)
+        if t5x.FILE not in folder.top_files and "_METADATA" not in folder.top_files:
+            raise FileNotFoundError(
+                f"{place} is a folder without a checkpoint file. Name that file."
+            )
+        return _detect(place.at(place.location.prefix + t5x.FILE))
+    source = open_source(place, info)
+    if source.read(0, 21) == b"model_checkpoint_path":
+        return CheckpointTypes.T5X_TF, "it starts with model_checkpoint_path"
+    with inspection.reporting(place):
+        if t5x.is_t5x_file(source):
+            return CheckpointTypes.T5X, "it has T5X's keys, or a TensorStore spec"
+    return CheckpointTypes.ORBAX, "it is msgpack without T5X's keys"
