@@ -220,7 +220,7 @@ class _Visit:
         finally:
             self.report.unfinished = [self._describe(each, each in aborted) for each in uploads]
         left = len(uploads) - len(aborted)
-        counts = f"{len(aborted)} aborted, {left} left" if aborted else str(left or "none")
+        counts = f"{left} open" + (f", {len(aborted)} aborted" if aborted else "")
         return Check(Status.WARNING if left else Status.OK, counts)
 
     def _describe(self, upload: Unfinished, aborted: bool) -> UnfinishedUpload:

@@ -9,6 +9,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from enum import IntEnum
+from typing import Any
 
 import typer
 
@@ -16,6 +17,9 @@ from cloudckpt.cli import output
 from cloudckpt.cli.flags import naming_flags
 from cloudckpt.errors import CheckpointError, CorruptCheckpointError, UnknownFormatError
 from cloudckpt.location import redact
+
+# Click's own class, or that of the private copy of Click in newer releases of Typer.
+_UsageError: Any = typer.BadParameter.__base__
 
 
 class Code(IntEnum):
@@ -52,7 +56,7 @@ _CODES: dict[type[Exception], Code] = {
     PermissionError: Code.DENIED,
     IsADirectoryError: Code.USAGE,
     ValueError: Code.USAGE,
-    typer.TyperException: Code.USAGE,
+    _UsageError: Code.USAGE,
     CheckpointError: Code.FAILED,
     OSError: Code.FAILED,
     ImportError: Code.FAILED,
@@ -76,7 +80,7 @@ def code_for(error: Exception) -> Code:
 
 
 def message_for(error: Exception) -> str:
-    if isinstance(error, typer.TyperException):
+    if isinstance(error, _UsageError):
         command = getattr(getattr(error, "ctx", None), "command_path", "cloudckpt")
         cause = redact(error.format_message())
         return f"{cause if cause.endswith(('.', '?')) else cause + '.'} See `{command} --help`."

@@ -3,6 +3,7 @@
 Results go to stdout; errors, warnings and questions to stderr. No line is ever cut or wrapped.
 """
 
+import functools
 import json
 import re
 import sys
@@ -33,10 +34,16 @@ def plain(text: str) -> str:
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+@functools.cache
+def terminal(stream: TextIO) -> Console:
+    """Shared with the progress bars, which would otherwise draw over a warning."""
+    return Console(file=stream, force_terminal=True)
+
+
 def show(lines: Iterable[Line], stream: TextIO | None = None) -> None:
     stream = stream or sys.stdout
     encoding = stream.encoding or "utf-8"
-    console = Console(file=stream, force_terminal=True) if stream.isatty() else None
+    console = terminal(stream) if stream.isatty() else None
     for line in lines:
         pieces = [
             (plain(text).encode(encoding, "backslashreplace").decode(encoding), style)

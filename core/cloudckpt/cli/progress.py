@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from rich import progress as bars
-from rich.console import Console
 from rich.table import Column
 
 from cloudckpt.cli import output, units
@@ -57,7 +56,8 @@ def _display() -> bars.Progress:
         bars.DownloadColumn(table_column=Column(no_wrap=True)),
         bars.TransferSpeedColumn(table_column=Column(no_wrap=True)),
         bars.TimeRemainingColumn(compact=True),
-        console=Console(file=sys.stderr, force_terminal=True),
+        console=output.terminal(sys.stderr),
         transient=True,
         redirect_stdout=False,
+        redirect_stderr=False,
     )
