@@ -8,7 +8,7 @@ from cloudckpt.formats import inspection, names, t5x
 from cloudckpt.formats.folder import Folder
 from cloudckpt.location import Url
 from cloudckpt.options import Options
-from cloudckpt.retention import pins, removal
+from cloudckpt.retention import markers, pins, removal
 from cloudckpt.retention.markers import Subject
 from cloudckpt.transfer import pending
 from cloudckpt.transfer.place import Place
@@ -86,7 +86,7 @@ def remove_checkpoint_dir(ckpt_dir: Url, *, options: Options | None = None) -> N
 
         remove_checkpoint_dir("gs://bucket/run/checkpoint_100")
     """
-    removal.remove_at(Place.of(ckpt_dir, options), any_folder=True)
+    removal.remove_at(removal.named(ckpt_dir, options), any_folder=True)
 
 
 def remove_dataset_checkpoint(
@@ -100,7 +100,7 @@ def remove_dataset_checkpoint(
     """
     if not train_ds_prefix:
         raise ValueError("An empty train_ds_prefix would match the whole checkpoint. Give one.")
-    subject = Subject.at(Place.of(ckpt_dir, options))
+    subject = Subject.at(markers.resolved(Place.of(ckpt_dir, options)))
     removal.refuse_root(subject)
     if not subject.file and subject.exists():
         removal.carry_out(subject, chosen=lambda n: n.startswith(train_ds_prefix) and "/" not in n)

@@ -67,6 +67,8 @@ class Survey:
 
 
 def survey(place: Place) -> Survey:
+    if place.location.is_folder_name:
+        place = markers.resolved(place)
     pending.wait(place.location)
     if info := place.find():
         return Survey(_itself(lambda: inspection.find_file(place, info)), is_run=False)

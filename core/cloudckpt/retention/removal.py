@@ -32,7 +32,15 @@ def remove(url: Url, *, options: Options | None = None) -> bool:
 
         cloudckpt.remove("gs://bucket/run/checkpoint_100")
     """
-    return remove_at(Place.of(url, options))
+    return remove_at(named(url, options))
+
+
+def named(url: Url, options: Options | None) -> Place:
+    """With a slash at its end, a link would stand for the folder that it leads to."""
+    place = Place.of(url, options)
+    return (
+        Place.of(os.fspath(url).rstrip("/") or "/", options) if place.location.is_local else place
+    )
 
 
 def remove_at(place: Place, *, any_folder: bool = False) -> bool:
@@ -147,9 +155,7 @@ def _one_checkpoint(folder: Folder) -> Sequence[str]:
     try:
         checkpoint = inspection.find(folder.place).checkpoint
     except UnknownFormatError as error:
-        raise ValueError(
-            f"Refusing to remove a folder that is not one checkpoint. {error}"
-        ) from None
+        raise ValueError(f"Refusing to remove: {error}") from None
     foreign = [
         name for name in (*folder.top_files, *folder.top_folders) if not checkpoint.owns(name)
     ]
