@@ -13,7 +13,7 @@ import torch
 
 import cloudckpt
 import cloudckpt.torch
-from cloudckpt.torch import internals
+from cloudckpt.torch import capture, internals
 from tests.servers.proxy import Hold
 
 CORPUS = Path(__file__).parents[2] / "shared" / "corpus"
@@ -99,6 +99,25 @@ def test_the_archive_has_the_members_that_torch_save_writes(tmp_path):
     assert ours.namelist() == stock.namelist()
     for name in ours.namelist():
         assert name.endswith("serialization_id") or ours.read(name) == stock.read(name)
+
+
+@pytest.mark.parametrize("own_crcs", [True, False])
+def test_every_member_has_its_crc_even_if_its_bytes_look_like_zip_records(
+    tmp_path, monkeypatch, own_crcs
+):
+    assert capture._own_crcs_are_right()
+    monkeypatch.setattr(capture, "_own_crcs_are_right", lambda: own_crcs)
+    decoys = [b"PK\7\x08" + bytes(4) + n.to_bytes(4, "little") * 2 for n in range(70)]
+    state = [torch.tensor(list(d), dtype=torch.uint8) for d in (*decoys, b"PK\1\2", b"")]
+    cloudckpt.torch.save(state, tmp_path / "a.pt")
+
+    ours, stock = (
+        zipfile.ZipFile(tmp_path / "a.pt"),
+        zipfile.ZipFile(io.BytesIO(stock_bytes(state))),
+    )
+    assert ours.testzip() is None
+    end = stock.infolist()[-1].header_offset  # The last member is torch's id of the save.
+    assert (tmp_path / "a.pt").read_bytes()[:end] == stock_bytes(state)[:end]
 
 
 def test_a_background_save_holds_the_state_at_the_call(gcs, intercept):

@@ -2,12 +2,12 @@
 
 import bisect
 import threading
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from awscrt import checksums
+from zlib_ng import zlib_ng
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Crc:
         return value
 
 
-CRC32 = Crc(zlib.crc32, checksums.combine_crc32)
+CRC32 = Crc(zlib_ng.crc32, checksums.combine_crc32)
 CRC32C = Crc(checksums.crc32c, checksums.combine_crc32c)
 ALGORITHMS = {
     "crc32": CRC32,

@@ -1,14 +1,16 @@
 """`torch.save`, cut in two: pickle now, and write the archive later from copies of the storages.
 
-Both halves run the real `torch.save`, through its `pickle_module` argument. The first takes in
+Both halves run torch's own code, through its `pickle_module` argument. The first takes in
 whatever torch can save, as it is at this instant, and keeps tied weights and views as torch does.
 """
 
 import contextlib
 import functools
 import io
+import logging
 import pickle
 import types
+import zipfile
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,9 +18,12 @@ import torch
 
 from cloudckpt.background.saver import Payload
 from cloudckpt.background.snapshot import Block
+from cloudckpt.formats.zip_crcs import CrcFiller
 from cloudckpt.torch import internals
 from cloudckpt.transfer import buffers
 from cloudckpt.transfer.upload import Upload
+
+log = logging.getLogger("cloudckpt")
 
 _BYTES_PER_MEMBER = 256
 _STORAGES = (torch.TypedStorage, torch.UntypedStorage)
@@ -62,7 +67,7 @@ def capture(obj: object) -> Payload:
         raise _Pickled
 
     with contextlib.suppress(_Pickled):
-        _save_through(dump, io.BytesIO())
+        torch.save(None, io.BytesIO(), pickle_module=_pickle_module(dump))
     blocks = [_block(storage) for storage in storages.values()]
     write = functools.partial(_write, pickled.getvalue(), list(storages))
     storages.clear()  # The class above is garbage only for the cycle collector.
@@ -77,18 +82,44 @@ def _block(storage: Any) -> Block:
 
 
 def _write(pickled: bytes, keys: list[str], upload: Upload, blocks: Sequence[Block]) -> None:
+    _write_archive(pickled, keys, blocks, upload.write, own_crcs=_own_crcs_are_right())
+
+
+def _write_archive(
+    pickled: bytes, keys: list[str], blocks: Sequence[Block], write: Any, *, own_crcs: bool
+) -> None:
     def dump(name_storage: Callable[[Any], Any], file: Any, _: int) -> None:
         file.write(pickled)
         for key, block in zip(keys, blocks, strict=True):
             if name_storage(_storage(block))[2] != key:
                 raise RuntimeError(f"torch {torch.__version__} names storages in a new way.")
 
-    sink = _Sink(upload, blocks)
+    filler = CrcFiller() if own_crcs else None
+    sink = _Sink(write, blocks, filler)
     try:
-        _save_through(dump, sink)
+        if filler:
+            internals.save_without_crcs(sink, _pickle_module(dump))
+        else:
+            torch.save(None, sink, pickle_module=_pickle_module(dump))  # type: ignore[arg-type]
     finally:
         blocks = ()
         sink.finish()
+    if filler and not filler.finished:
+        raise RuntimeError(f"torch {torch.__version__} lays its archives out in a new way.")
+
+
+@functools.cache
+def _own_crcs_are_right() -> bool:
+    """Whether the faster CRCs give a sound archive with this release of torch."""
+    sample, blocks = io.BytesIO(), [memoryview(bytearray(b"x" * size)) for size in (5, 0, 1 << 17)]
+    try:
+        _write_archive(
+            b"N.", ["0", "1", "2"], blocks, lambda v, stable: sample.write(v), own_crcs=True
+        )
+        return zipfile.ZipFile(sample).testzip() is None
+    except Exception as error:
+        log.info("torch will compute the CRCs itself, which is slower: %r", error)
+        return False
 
 
 def _storage(block: Block) -> Any:
@@ -102,8 +133,8 @@ def _storage(block: Block) -> Any:
 class _Sink:
     """Recognises the blocks among torch's writes, and has those sent without a copy."""
 
-    def __init__(self, upload: Upload, blocks: Sequence[Block]) -> None:
-        self._upload = upload
+    def __init__(self, write: Any, blocks: Sequence[Block], filler: CrcFiller | None) -> None:
+        self._write, self._filler = write, filler
         self._blocks = {
             (buffers.address(b), len(b)): b for b in blocks if isinstance(b, memoryview) and b
         }
@@ -116,7 +147,13 @@ class _Sink:
             try:
                 known = len(view) in self._sizes
                 block = self._blocks.get((buffers.address(view), len(view))) if known else None
-                self._upload.write(view if block is None else block, stable=block is not None)
+                if block is not None:
+                    # Sent first, so that the link is busy while its CRC is worked out.
+                    self._write(block, stable=True)
+                    if self._filler:
+                        self._filler.member(block)
+                else:
+                    self._write(self._filler.other(view) if self._filler else view, stable=False)
             except BaseException as error:
                 self._failure = error
                 raise
@@ -132,8 +169,8 @@ class _Sink:
             raise self._failure from None
 
 
-def _save_through(dump: Callable[[Callable[[Any], Any], Any, int], None], file: Any) -> None:
-    """Run `torch.save` with `dump(persistent_id, file, protocol)` in place of its pickling."""
+def _pickle_module(dump: Callable[[Callable[[Any], Any], Any, int], None]) -> Any:
+    """Has `torch.save` call `dump(persistent_id, file, protocol)` in place of its pickling."""
 
     class Pickler:
         persistent_id: Callable[[Any], Any]  # torch supplies it.
@@ -144,5 +181,4 @@ def _save_through(dump: Callable[[Callable[[Any], Any], Any, int], None], file: 
         def dump(self, _: object) -> None:
             dump(self.persistent_id, self._file, self._protocol)
 
-    module = types.SimpleNamespace(__name__="cloudckpt", Pickler=Pickler)
-    torch.save(None, file, pickle_module=module)
+    return types.SimpleNamespace(__name__="cloudckpt", Pickler=Pickler)

@@ -20,6 +20,16 @@ def untyped(storage: Any) -> Any:
     return storage.untyped() if inner is None else inner
 
 
+def save_without_crcs(file: Any, pickle_module: Any) -> None:
+    """What `torch.save` does with its CRCs off. The public switch would affect every thread."""
+    serialization: Any = torch.serialization
+    archive = torch._C.PyTorchFileWriter(file, False, serialization._get_storage_alignment())
+    try:
+        serialization._save(None, archive, pickle_module, serialization.DEFAULT_PROTOCOL, False)
+    finally:
+        archive.write_end_of_file()
+
+
 def can_unpickle() -> bool:
     load = getattr(torch.serialization, "_load", None)
     wanted = ["zip_file", "map_location", "pickle_module"]
