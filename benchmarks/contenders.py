@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-_SDKS = {"s3": "boto3", "gcs": "google.cloud.storage", "azure": "azure.storage.blob"}
+SDKS = {"s3": "boto3", "gcs": "google.cloud.storage", "azure": "azure.storage.blob"}
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class Contender:
 def _cloudckpt(store: str, background: bool = True) -> Checkpointer:
     from cloudckpt.lightning import CloudCheckpointIO
 
-    if store in _SDKS:
-        importlib.import_module(_SDKS[store])
+    if store in SDKS:
+        importlib.import_module(SDKS[store])
     plugin = CloudCheckpointIO(background=background)
     return Checkpointer(plugin.save_checkpoint, plugin.load_checkpoint, plugin.wait)
 
@@ -111,12 +111,12 @@ def _asynchronous(make_plugin: Callable[[str], Any], store: str) -> Checkpointer
     return Checkpointer(plugin.save_checkpoint, plugin.load_checkpoint, plugin.teardown)
 
 
-CLOUDCKPT = Contender("cloudckpt", "cloudckpt", _cloudckpt, (*_SDKS, "disk"))
+CLOUDCKPT = Contender("cloudckpt", "cloudckpt", _cloudckpt, (*SDKS, "disk"))
 CLOUDCKPT_BLOCKING = Contender(
     "cloudckpt-blocking",
     "cloudckpt, background=False",
     partial(_cloudckpt, background=False),
-    tuple(_SDKS),
+    tuple(SDKS),
 )
 CLOUDCKPT_TORCH = Contender("cloudckpt-torch", "cloudckpt.torch", _cloudckpt_torch, ("disk",))
 TORCH = Contender("torch", "torch, with fsync", _torch, ("disk",))

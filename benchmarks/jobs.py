@@ -13,6 +13,7 @@ from benchmarks.probes import MemoryPeak, Stopwatch
 Figures = dict[str, float]
 
 _QUIET_SECONDS = 1.5
+_ROOM = 2 << 30
 
 
 def copy(size: int) -> Figures:
@@ -37,6 +38,7 @@ def save(contender: str, store: str, urls: list[str], size: int, frozen: int = 0
     figures: Figures = {}
     for url in urls:
         state.advance(checkpoint)
+        memory.level_the_field(_ROOM)
         watch = Stopwatch()
         checkpointer.save(checkpoint, url)
         figures["stall"] = watch.wall()
@@ -51,6 +53,7 @@ def first_stall(contender: str, store: str, url: str, size: int) -> Figures:
     checkpointer = contenders.BY_NAME[contender].set_up(store)
     checkpoint = state.build(size)
     state.advance(checkpoint)
+    MemoryPeak().level_the_field(_ROOM)
     watch = Stopwatch()
     checkpointer.save(checkpoint, url)
     return {"first_stall": watch.wall()}
@@ -60,6 +63,7 @@ def load(contender: str, store: str, url: str, digest: int) -> Figures:
     """Load with a client that has made no request yet, and check the tensors afterwards."""
     checkpointer = contenders.BY_NAME[contender].set_up(store)
     memory = MemoryPeak()
+    memory.level_the_field(_ROOM)
     watch = Stopwatch()
     checkpoint = checkpointer.load(url)
     state.touch(checkpoint)

@@ -1,6 +1,7 @@
 """Time, CPU and memory of the calling process."""
 
 import gc
+import mmap
 import os
 import time
 from pathlib import Path
@@ -26,10 +27,23 @@ class MemoryPeak:
     def __init__(self) -> None:
         gc.collect()
         Path("/proc/self/clear_refs").write_text("5")  # Resets VmHWM to VmRSS.
-        self._baseline = _status_bytes("VmRSS")
+        self._baseline = self._peak = _status_bytes("VmRSS")
 
     def extra(self) -> int:
-        return _status_bytes("VmHWM") - self._baseline
+        return max(self._peak, _status_bytes("VmHWM")) - self._baseline
+
+    def level_the_field(self, size: int) -> None:
+        """Touch and free memory, uncounted, so that the next pages handed out are really there.
+
+        A virtual machine gives idle free pages back to its host, and touching one of those costs
+        several times more. Without this, whatever ran just before would decide a figure.
+        """
+        self._peak = max(self._peak, _status_bytes("VmHWM"))
+        with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as pages:
+            pages.madvise(mmap.MADV_HUGEPAGE)
+            for offset in range(0, size, mmap.PAGESIZE):
+                pages[offset] = 1
+        Path("/proc/self/clear_refs").write_text("5")
 
 
 def _cpu_time() -> float:

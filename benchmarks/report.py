@@ -24,6 +24,8 @@ class Column:
                 return f"{value * 1e3:.1f} ms"
             case "MB":
                 return f"{value / 1e6:,.0f} MB"
+            case "kB":
+                return f"{value / 1e3:,.0f} kB"
             case "MB/s":
                 return f"{value / 1e6:.1f} MB/s"
             case "%":

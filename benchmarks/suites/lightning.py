@@ -59,9 +59,10 @@ def _measure(bench: Bench, report: Report, bucket: Bucket, contender: Contender)
     urls = [f"{bucket.url}/run/step={step}.ckpt" for step in (1, 2)]
 
     def too_slow(figure: str) -> bool:
-        seconds = report.median(bucket.store, contender.name, figure) or 0
+        seconds = report.median(bucket.store, STOCK.name, figure) or 0
         return contender in (STOCK, STOCK_ASYNC) and seconds > _PATIENCE_SECONDS
 
+    # Where stock Lightning is that slow, the same upload in a thread has only its stall to add.
     if too_slow("durable"):
         if contender is STOCK_ASYNC:
             record(job("benchmarks.jobs:first_stall", url=urls[0], size=bench.size))
