@@ -121,10 +121,22 @@ def test_misplaced_arguments_are_explained(tmp_path):
         CloudCheckpointIO().save_checkpoint({}, tmp_path / "a", storage_options={"key": "x"})
 
 
-@pytest.mark.parametrize(("scheme", "package"), [("s3", "s3fs"), ("gs", "gcsfs")])
-def test_fsspec_gets_our_file_system_only_where_it_has_none(scheme, package):
-    expected = package if importlib.util.find_spec(package) else "cloudckpt"
-    assert fsspec.get_filesystem_class(scheme).__module__.partition(".")[0] == expected
+def test_fsspec_gets_our_file_system_only_where_it_has_none(bucket):
+    scheme, seen = bucket.server.scheme, []
+    package = {"s3": "s3fs", "gs": "gcsfs", "az": "adlfs"}[scheme]
+
+    def look():
+        for files in (fsspec.filesystem(scheme), fsspec.core.url_to_fs(bucket.root)[0]):
+            seen.append(type(files).__module__.partition(".")[0])
+
+    class Looks(Model):
+        def on_train_end(self):
+            look()
+
+    look()
+    make_trainer(ModelCheckpoint(bucket.root), max_epochs=1).fit(Looks())
+    look()
+    assert seen == [package if importlib.util.find_spec(package) else "cloudckpt"] * 6
 
 
 def test_the_file_system_adapter(bucket):

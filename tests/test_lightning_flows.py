@@ -297,6 +297,23 @@ def test_two_plugins_each_reach_their_own_account_and_show_no_secret(site_of, ca
         assert secret.encode() not in site.folder.get("run/epoch=0-step=2.ckpt")
 
 
+@pytest.mark.parametrize("form", ["az://{}", "abfs://{}", "abfss://{}@test.dfs.core.windows.net"])
+def test_azure_credentials_need_be_nowhere_but_in_the_plugin(site_of, monkeypatch, form):
+    site = site_of("azurite")
+    monkeypatch.delenv("AZURE_STORAGE_CONNECTION_STRING")
+    monkeypatch.setenv("AZURE_STORAGE_ANON", "true")  # Keeps adlfs from looking for an identity.
+    url = form.format(site.folder.root.removeprefix("az://")) + "/run"
+
+    for epochs, steps in ((1, [0, 1]), (2, [2, 3])):
+        model, callback = Model(), ModelCheckpoint(url, save_last=True)
+        site.trainer(callback, max_epochs=epochs).fit(model, ckpt_path="last")
+        assert model.steps_run == steps
+
+    loaded = Model.load_from_checkpoint(callback.last_model_path)
+    assert torch.equal(loaded.layer.weight, model.layer.weight)
+    assert site.names() == ["run/epoch=1-step=4.ckpt", "run/last.ckpt"]
+
+
 def test_a_trainer_without_the_plugin_keeps_its_stock_parts(tmp_path):
     callback = ModelCheckpoint(tmp_path)
     make_trainer(callback, plugins=None).fit(Model())
