@@ -131,23 +131,28 @@ class Place:
         After an unclear outcome, the object's token says whether the server acted. If it did,
         the result is None.
         """
-        unclear = False
+        unclear = damaged = False
 
         def landed(store: Store) -> bool:
-            # Credentials that may only write cannot look. Asking again then has to do.
-            with contextlib.suppress(failures.Missing, failures.Denied):
+            if damaged:  # The token may be on a damaged object that the server let in.
+                return False
+            try:
                 return store.stat(self.key).token == token
-            return False
+            except failures.Expired:
+                raise
+            except (failures.Missing, failures.Denied):
+                # Credentials that may only write cannot look. Asking again then has to do.
+                return False
 
         def settle(store: Store) -> T | None:
-            nonlocal unclear
+            nonlocal unclear, damaged
             if unclear and landed(store):
                 return None
             try:
                 return request(store)
             except failures.Transient as failure:
-                unclear = not isinstance(failure, failures.Damaged)
-                if unclear and landed(store):
+                unclear, damaged = True, damaged or isinstance(failure, failures.Damaged)
+                if landed(store):
                     return None
                 raise
             except failures.UploadGone:
