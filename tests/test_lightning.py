@@ -114,6 +114,17 @@ def test_a_missing_bucket_fails_before_training(bucket):
     assert model.steps_run == []
 
 
+def test_an_unknown_scheme_is_explained():
+    with pytest.raises(ValueError, match="gss://bucket/run.*unknown.*gs://"):
+        ModelCheckpoint("gss://bucket/run")
+
+
+def test_lightning_s_messages_stay_on_its_own_logger():
+    from lightning_utilities.core import rank_zero
+
+    assert rank_zero.log.name.startswith(NAMESPACES[0])
+
+
 def test_misplaced_arguments_are_explained(tmp_path):
     with pytest.raises(TypeError, match="URL goes to ModelCheckpoint"):
         CloudCheckpointIO("gs://bucket/run")

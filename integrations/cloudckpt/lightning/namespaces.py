@@ -26,13 +26,18 @@ class Namespace:
 
 def _installed() -> list[Namespace]:
     found, errors = [], []
+    shared: Any = import_module("lightning_utilities.core.rank_zero")
     for namespace in (
         Namespace("lightning.pytorch", "lightning.fabric"),
         Namespace("pytorch_lightning", "lightning_fabric"),
     ):
         if is_installed(namespace.trainer.partition(".")[0]):
             try:
+                # Each package points the logger that they share at itself. The first keeps it.
+                logger = shared.log
                 import_module(namespace.trainer)
+                if logger is not None and logger.name != shared.__name__:
+                    shared.log = logger
                 found.append(namespace)
             except ImportError as error:  # A stale copy of one must not stand in the other's way.
                 errors.append(error)

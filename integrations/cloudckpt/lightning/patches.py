@@ -123,7 +123,11 @@ def _refuse_sharding(trainer: Any) -> None:
 def _url_to_fs(original: Any, url: str, **kwargs: Any) -> tuple[Any, str]:
     io = _active.get()
     if not is_bucket_url(url):
-        found, path = original(url, **kwargs)
+        try:
+            found, path = original(url, **kwargs)
+        except ValueError:
+            parse(url)  # Says which schemes there are.
+            raise
         return (DiskFileSystem() if io and type(found) is LocalFileSystem else found), path
     if io:
         return CloudFileSystem(io.options), url
