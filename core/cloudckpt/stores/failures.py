@@ -32,6 +32,19 @@ class Damaged(Transient):
     public = CorruptCheckpointError
 
 
+class Ruined(StoreFailure):
+    """The server holds damaged bytes, and sending this request again cannot replace them."""
+
+    public = CorruptCheckpointError
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause}. Save it again.")
+
+
+class Suspect(StoreFailure):
+    """A refusal that damage to the request could have caused. It counts if it is repeated."""
+
+
 class Denied(StoreFailure):
     public = PermissionError
 
@@ -61,7 +74,7 @@ class Changed(StoreFailure):
         super().__init__("it was replaced or removed while being read. Open it again.")
 
 
-class UploadGone(StoreFailure):
+class UploadGone(Suspect):
     """Also what some servers answer when an upload that succeeded is completed again."""
 
     def __init__(self) -> None:

@@ -93,7 +93,7 @@ class GcsStore:
         if response.status_code in _NO_MULTIPART:
             return self._begin_resumable(key, token, response.status_code)
         upload_id = xml_field(response.text, "UploadId")
-        if not upload_id:
+        if not upload_id or not upload_id.isascii():
             raise failures.Transient("the server's reply could not be understood")
         return XmlMultipart(self._session, url, upload_id)
 
@@ -144,7 +144,7 @@ class GcsStore:
             "objects.insert",
             "POST",
             self._upload_url,
-            params={"uploadType": "resumable", **self._kms("kmsKeyName")},
+            params={"uploadType": "resumable", "name": key, **self._kms("kmsKeyName")},
             headers={"X-Upload-Content-Type": _BINARY},
             json=self._resource(key, token),
         )

@@ -2,6 +2,7 @@
 
 import functools
 import html
+import json
 import os
 import re
 from collections.abc import Callable, Container, Mapping
@@ -11,6 +12,7 @@ import google.auth.exceptions
 import requests
 import urllib3
 from google.auth.credentials import AnonymousCredentials
+from google.auth.transport.requests import Request
 from google.cloud import storage
 
 from cloudckpt.options import Options
@@ -39,7 +41,7 @@ class Session:
         self._bucket = bucket
         try:
             client = _client(options)
-            self._http = http.with_own_pool(client._http)
+            self._http = _own_transport(client._http)
         except google.auth.exceptions.GoogleAuthError as error:
             raise _auth_failure(error) from None
         self.endpoint: str = client.api_endpoint.rstrip("/")
@@ -101,13 +103,16 @@ class Session:
             return failures.Denied(f"{answer} Set Options.requester_pays to the project to bill.")
         if status == 400 and re.search("object ?name", text, re.IGNORECASE):
             return failures.Invalid(f"GCS does not allow this name ({answer}). Choose another.")
-        return failures.by_status(status, answer)
+        failure = failures.by_status(status, answer)
+        # The JSON or XML in the body of a POST has no checksum.
+        unchecked = status == 400 and response.request.method == "POST"
+        return failures.Suspect(str(failure)) if unchecked else failure
 
 
 def parsed(response: Any, read: Callable[[Any], Any]) -> Any:
     """Apply `read` to a JSON reply. One that makes no sense was damaged, and is asked for again."""
     try:
-        return read(response.json())
+        return read(json.loads(response.content))
     except (ValueError, KeyError, TypeError, AttributeError):
         raise failures.Transient("the server's reply could not be understood") from None
 
@@ -141,6 +146,15 @@ def _client(options: Options) -> Any:
         return storage.Client(**arguments)
     except OSError as error:
         raise failures.Invalid(f"{error} Set Options.requester_pays to a project.") from None
+
+
+def _own_transport(session: Any) -> Any:
+    twin = http.with_own_pool(session)
+    # Tokens are fetched through a second session, which a forked child must not share either.
+    refresher: Any = getattr(session, "_auth_request", None)
+    if type(refresher) is Request and refresher.session is not None:
+        twin._auth_request = Request(http.with_own_pool(refresher.session))
+    return twin
 
 
 def _billed_project(options: Options, client: Any) -> str:

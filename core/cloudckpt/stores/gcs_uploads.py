@@ -4,18 +4,15 @@ import re
 from typing import Any
 from xml.sax.saxutils import escape
 
-from cloudckpt.errors import CorruptCheckpointError
 from cloudckpt.stores import failures
 from cloudckpt.stores.base import Part
 from cloudckpt.stores.gcs_session import Session, parsed, xml_field
 from cloudckpt.stores.http import Body, encode_crc32c
 
 
-class WrongTotal(failures.StoreFailure):
-    public = CorruptCheckpointError
-
+class WrongTotal(failures.Ruined):
     def __init__(self) -> None:
-        super().__init__("the stored object's CRC32C is not that of the bytes sent. Save it again.")
+        super().__init__("the stored object's CRC32C is not that of the bytes sent")
 
 
 class XmlMultipart:
@@ -112,7 +109,7 @@ class Resumable:
             )
         except failures.Damaged as failure:
             # Earlier chunks cannot be replaced, so sending this one again cannot mend it.
-            raise failures.StoreFailure(f"{failure}. Save it again.") from None
+            raise failures.Ruined(str(failure)) from None
         if response.status_code in (404, 410):
             raise failures.UploadGone
         return response

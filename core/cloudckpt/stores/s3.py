@@ -31,8 +31,7 @@ class S3Store:
     def __init__(self, bucket: str, options: Options) -> None:
         self._client = Client(bucket, options)
         self._dialect = Dialect(self._client)
-        host = urlsplit(self._client.endpoint).hostname or ""
-        self.limits = Limits(equal_parts=host.endswith(".r2.cloudflarestorage.com"))
+        self.limits = limits_of(self._client.endpoint)
         self._settings: dict[str, str] = {}
         if options.storage_class:
             self._settings["StorageClass"] = options.storage_class
@@ -130,6 +129,11 @@ class S3Store:
 
 
 connect = S3Store
+
+
+def limits_of(endpoint: str) -> Limits:
+    host = urlsplit(endpoint).hostname or ""
+    return Limits(equal_parts=host.endswith(".r2.cloudflarestorage.com"))
 
 
 def _listed(item: dict[str, Any]) -> ObjectInfo:

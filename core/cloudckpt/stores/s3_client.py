@@ -39,6 +39,7 @@ _SIGN_IN = (
 )
 _EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "InvalidToken"}
 _DAMAGED = {"BadDigest", "XAmzContentChecksumMismatch", "XAmzContentSHA256Mismatch"}
+_SUSPECT = {"MalformedXML", "InvalidPart", "InvalidPartOrder"}
 _TRANSIENT = {"SlowDown", "RequestTimeout", "InternalError", "IncompleteBody", "OperationAborted"}
 
 
@@ -146,6 +147,8 @@ class Client:
         if status == 412:
             return failures.Changed()
         failure = failures.by_status(status, answer)
+        if code in _SUSPECT:
+            return failures.Suspect(str(failure))
         return Rejected(str(failure)) if status in (400, 501) else failure
 
 

@@ -10,7 +10,6 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from cloudckpt.errors import CorruptCheckpointError
 from cloudckpt.stores import failures, http
 from cloudckpt.stores.base import Part
 from cloudckpt.stores.s3_client import Client, PartFile, Rejected, understood
@@ -18,16 +17,12 @@ from cloudckpt.stores.s3_client import Client, PartFile, Rejected, understood
 _CHECKING_SERVERS = ("AmazonS3", "MinIO")
 
 
-class DamagedPart(failures.StoreFailure):
-    public = CorruptCheckpointError
-
-
 class Dialect:
     """What one server has shown about itself."""
 
     def __init__(self, client: Client) -> None:
         self.client = client
-        self.etags_are_md5 = False
+        self.etags_are_md5: bool | None = None
         self._rejecting: set[str] = set()
 
     def call(
@@ -45,25 +40,41 @@ class Dialect:
     def put(self, whole: Part, params: dict[str, Any]) -> None:
         """A put commits at once and is small, so it always carries MD5 too."""
         digest = http.md5(whole.views)
-        reply, _ = self.call(
-            "put_object",
-            {"ChecksumCRC32C": http.encode_crc32c(whole.crc32c)},
-            lambda: {"Body": PartFile(whole.views), **_content_md5(digest), **params},
-        )
-        self.etag_agrees(reply, digest)
+        crc32c = {"ChecksumCRC32C": http.encode_crc32c(whole.crc32c)}
+        self.send("put_object", whole, digest, crc32c, params)
 
-    def etag_agrees(self, reply: Any, digest: bytes) -> bool:
-        """An ETag is the body's MD5, unless the server encrypts or has its own kind."""
-        etag = reply.get("ETag", "").strip('"')
-        if reply.get("ServerSideEncryption", "").startswith("aws:kms"):
-            return True
-        if etag == digest.hex():
+    def send(
+        self,
+        operation: str,
+        part: Part,
+        digest: bytes | None,
+        checksums: dict[str, Any],
+        params: dict[str, Any],
+    ) -> tuple[Any, bool]:
+        """`call` with a body. With its MD5, damage shows even on a server that checks nothing.
+
+        An ETag is the body's MD5, unless the server has its own kind. The first time that one
+        differs, sending the body again tells which it is.
+        """
+
+        def with_body() -> dict[str, Any]:
+            return {"Body": PartFile(part.views), **_content_md5(digest), **params}
+
+        reply, taken = self.call(operation, checksums, with_body)
+        if digest is None:
+            return reply, taken
+        if self.etags_are_md5 is None and _contradicts(reply, digest):
+            try:
+                reply, taken = self.call(operation, checksums, with_body)
+            except failures.Transient as failure:
+                raise failures.Damaged(f"the upload may have been damaged, and {failure}") from None
+        if _etag(reply) == digest.hex():
             self.etags_are_md5 = True
-        elif re.fullmatch("[0-9a-f]{32}", etag):
+        elif _contradicts(reply, digest):
             if self.etags_are_md5:
                 raise failures.Damaged("the upload was damaged on its way")
-            return False
-        return True
+            self.etags_are_md5 = False
+        return reply, taken
 
 
 class S3Multipart:
@@ -83,16 +94,14 @@ class S3Multipart:
     def put_part(self, part: Part) -> None:
         crc32c = {"ChecksumCRC32C": http.encode_crc32c(part.crc32c)} if self._checksums else {}
         digest = http.md5(part.views) if self._needs_md5 else None
-        params = {**self._upload, "PartNumber": part.number, **_content_md5(digest)}
-        reply, taken = self._dialect.call(
-            "upload_part", crc32c, lambda: {"Body": PartFile(part.views), **params}
-        )
+        params = {**self._upload, "PartNumber": part.number}
+        reply, taken = self._dialect.send("upload_part", part, digest, crc32c, params)
         echoed = taken and reply.get("ChecksumCRC32C") == crc32c["ChecksumCRC32C"]
         if digest is None and not echoed:
             self._needs_md5 = True
             raise failures.Transient("the server did not confirm a part's checksum")
         self._doubted.discard(part.number)
-        if digest and not self._dialect.etag_agrees(reply, digest):
+        if digest and _contradicts(reply, digest):
             self._doubted.add(part.number)
         with understood():
             self._parts[part.number] = {"ETag": reply["ETag"], **(crc32c if echoed else {})}
@@ -110,9 +119,7 @@ class S3Multipart:
 
     def complete(self, size: int, crc32c: int) -> None:
         if self._doubted and self._dialect.etags_are_md5:
-            raise DamagedPart(
-                "a part was damaged on its way, and the server let it in. Save again."
-            )
+            raise failures.Ruined("a part was damaged on its way, and the server let it in")
         parts = [{"PartNumber": number, **part} for number, part in sorted(self._parts.items())]
         total = {}
         if all("ChecksumCRC32C" in part for part in parts):
@@ -135,6 +142,17 @@ class S3Multipart:
 def checks_checksums(reply: Any) -> bool:
     server: str = reply["ResponseMetadata"]["HTTPHeaders"].get("server", "")
     return server.startswith(_CHECKING_SERVERS)
+
+
+def _etag(reply: Any) -> str:
+    return str(reply.get("ETag", "")).strip('"')
+
+
+def _contradicts(reply: Any, digest: bytes) -> bool:
+    """Whether the ETag passes for the MD5 of other bytes, on a server that may not have checked."""
+    if checks_checksums(reply) or reply.get("ServerSideEncryption", "").startswith("aws:kms"):
+        return False
+    return bool(re.fullmatch("[0-9a-f]{32}", _etag(reply))) and _etag(reply) != digest.hex()
 
 
 def _content_md5(digest: bytes | None) -> dict[str, str]:

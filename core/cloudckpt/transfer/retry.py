@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from cloudckpt.location import redact
 from cloudckpt.stores import attempt
-from cloudckpt.stores.failures import Expired, StoreFailure, Transient
+from cloudckpt.stores.failures import Expired, StoreFailure, Suspect, Transient
 from cloudckpt.transfer import tasks
 
 T = TypeVar("T")
@@ -46,14 +46,14 @@ class Policy:
 
     def _persist(self, request: Callable[[], T]) -> T:
         first_failure = None
-        renewed = False
+        seen: set[type[StoreFailure]] = set()
         for number in itertools.count():
             try:
                 return self._attempt(request, number)
-            except Expired:
-                if renewed:
+            except (Expired, Suspect) as failure:
+                if type(failure) in seen:
                     raise
-                renewed = True
+                seen.add(type(failure))
             except Transient as failure:
                 first_failure = first_failure or time.monotonic()
                 self._back_off(failure, number, time.monotonic() - first_failure)
