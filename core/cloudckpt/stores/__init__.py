@@ -43,6 +43,10 @@ class _Cache:
 
 
 _cache = PerProcess(_Cache)
+# Connecting imports an SDK. A child forked meanwhile would wait for that import for ever.
+os.register_at_fork(
+    before=lambda: _cache.get().lock.acquire(), after_in_parent=lambda: _cache.get().lock.release()
+)
 
 
 def check_usable(location: Location, options: Options) -> None:

@@ -145,9 +145,10 @@ def _wrapped(error: BaseException) -> BaseException | None:
 
 
 def with_own_pool(session: Any) -> Any:
-    """A twin of a requests session that shares its settings but none of its connections."""
+    """A twin of a requests session with its settings, but none of its connections or locks."""
     twin = object.__new__(type(session))
     vars(twin).update(vars(session))
+    twin.cookies = session.cookies.copy()
     twin.adapters = copy.copy(session.adapters)
     for prefix, adapter in session.adapters.items():
         if type(adapter) is requests.adapters.HTTPAdapter:
