@@ -75,6 +75,13 @@ class Exchange:
         head = head if body else head[: len(head) // 2]
         self._send_reply(response.status, head, body[: len(body) // 2])
 
+    def relay_slowly(self, response: Response) -> None:
+        head, body = self._frame(response)
+        self._send_reply(response.status, head, b"")
+        for at in range(len(body)):
+            self.client.sendall(body[at : at + 1])
+            self.pause(0.02)
+
     def stall(self) -> None:
         """Stay silent until the client hangs up or the proxy closes."""
         if self.request.body is None:

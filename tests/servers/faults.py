@@ -54,6 +54,14 @@ class StallBody:
 
 
 @dataclasses.dataclass(frozen=True)
+class Trickle:
+    """Forward, and relay the reply's body a byte at a time: never silent, and never done."""
+
+    def apply(self, exchange: Exchange) -> None:
+        exchange.relay_slowly(exchange.forward())
+
+
+@dataclasses.dataclass(frozen=True)
 class Delay:
     """Forward late, even if the client has given up by then."""
 
@@ -168,6 +176,16 @@ def nth(n: int, fault: Fault, predicate: Callable[[Request], object] | None = No
     if n < 1:
         raise ValueError(f"Requests are counted from 1, not {n}.")
     return OneShot(n, fault, predicate)
+
+
+def first_of(*rules: Rule) -> Rule:
+    """Ask the rules in turn, until one has a fault."""
+    return lambda request: next(filter(None, (rule(request) for rule in rules)), None)
+
+
+def always(predicate: Callable[[Request], object], fault: Fault) -> Rule:
+    """Fault every request that matches."""
+    return lambda request: fault if predicate(request) else None
 
 
 def _damaged(data: bytes | bytearray) -> bytearray:

@@ -35,7 +35,10 @@ from tests.servers.faults import (
     Stall,
     StallBody,
     Status,
+    Trickle,
     TruncateReply,
+    always,
+    first_of,
     nth,
     once,
 )
@@ -56,7 +59,10 @@ __all__ = [
     "Stall",
     "StallBody",
     "Status",
+    "Trickle",
     "TruncateReply",
+    "always",
+    "first_of",
     "nth",
     "once",
 ]
@@ -148,7 +154,7 @@ class Proxy:
                 try:
                     while self._handle(client, stream):
                         pass
-                except BaseException as error:  # noqa: BLE001 (pytest.fail is no Exception)
+                except BaseException as error:
                     if not isinstance(error, ConnectionError | ssl.SSLError):
                         self._errors.append(error)
                     client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import os
 from typing import Any
 from xml.etree import ElementTree
@@ -132,10 +133,12 @@ class S3Server(Server):
         return self._list("list_objects_v2", "Contents", bucket)
 
     def _uploads(self, bucket: str) -> list[str]:
-        return self._list("list_multipart_uploads", "Uploads", bucket)
+        # Without an exact key as the prefix, MinIO lists the uploads of every bucket.
+        listed = functools.partial(self._list, "list_multipart_uploads", "Uploads", bucket)
+        return [key for name in set(listed()) for key in listed(Prefix=name) if key == name]
 
-    def _list(self, operation: str, field: str, bucket: str) -> list[str]:
-        pages = self._sdk.get_paginator(operation).paginate(Bucket=bucket)
+    def _list(self, operation: str, field: str, bucket: str, **params: str) -> list[str]:
+        pages = self._sdk.get_paginator(operation).paginate(Bucket=bucket, **params)
         return [entry["Key"] for page in pages for entry in page.get(field, [])]
 
 
