@@ -223,8 +223,9 @@ def _save_config(original: Any, callback: Any, trainer: Any, *args: Any, **kwarg
         if io is None or not is_bucket_url(path):
             parser.save(config, path, **settings)
             return
+        skips = {name: value for name, value in settings.items() if name.startswith("skip_")}
         with CloudFileSystem(io.options).open(path, "w", encoding="utf-8") as file:
-            file.write(parser.dump(config, skip_none=False))
+            file.write(parser.dump(config, **skips))
 
     if io is not None:
         callback.parser = copy.copy(parser)
