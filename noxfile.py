@@ -19,6 +19,7 @@ nox.options.sessions = ["lint", "tests"]
 ROOT = Path(__file__).resolve().parent
 PINS = ROOT / "constraints" / "main.txt"
 DATAFLUX_PINS = ROOT / "constraints" / "dataflux.txt"
+OLDEST_PINS = ROOT / "constraints" / "lightning-oldest.txt"
 
 # Code that needs an extra, and the extra that its error must name.
 NEEDS_EXTRA = {
@@ -27,6 +28,7 @@ NEEDS_EXTRA = {
     "import cloudckpt; cloudckpt.open('s3://bucket/name')": "s3",
 }
 FRAMEWORKS_AND_SDKS = {"boto3", "botocore", "google", "lightning", "pytorch_lightning", "torch"}
+LIGHTNING_VARIANTS = ["oldest", "standalone", "fsspec"]
 
 
 @nox.session
@@ -39,8 +41,26 @@ def demo(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run pytest. Tests on MinIO and Azurite are skipped unless those are on PATH."""
-    install(session, "tests")
+    install(session, "tests", extras="all")
     session.run("pytest", "-n", "2", *session.posargs)
+
+
+@nox.session
+def sweep(session: nox.Session) -> None:
+    """Inject every fault at every request, where `tests` takes a sample."""
+    install(session, "tests", extras="all")
+    command = ["pytest", "-n", "2", "tests/test_sweep.py", *session.posargs]
+    session.run(*command, env={"CLOUDCKPT_SWEEP": "all"})
+
+
+@nox.session
+@nox.parametrize("variant", LIGHTNING_VARIANTS, ids=LIGHTNING_VARIANTS)
+def lightning(session: nox.Session, variant: str) -> None:
+    """Test on the oldest Lightning, on pytorch_lightning alone, or beside s3fs, gcsfs and adlfs."""
+    pins = OLDEST_PINS if variant == "oldest" else PINS
+    install(session, f"lightning-{variant}", extras="azure,s3,torch", pins=pins)
+    files = sorted(ROOT.glob("tests/test_lightning*.py"))
+    session.run("pytest", "-n", "2", *files, *session.posargs)
 
 
 @nox.session
@@ -55,7 +75,7 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def bench(session: nox.Session) -> None:
     """Race cloudckpt against its peers. `nox -s bench -- --help` has the options."""
-    install(session, "bench")
+    install(session, "bench", extras="all")
     dataflux = make_environment(session, session.cache_dir / "dataflux")
     pip_install(session, dataflux, *group("dataflux"), pins=DATAFLUX_PINS)
     session.run("python", "-m", "benchmarks", "--dataflux-python", dataflux, *session.posargs)
@@ -89,14 +109,16 @@ def group(name: str) -> tuple[str, ...]:
     return nox.project.dependency_groups(nox.project.load_toml(ROOT / "pyproject.toml"), name)
 
 
-def install(session: nox.Session, name: str, extras: str = "lightning,s3") -> None:
+def install(
+    session: nox.Session, name: str, extras: str = "lightning,s3", pins: Path = PINS
+) -> None:
     """Install the checkout and a dependency group, at the pinned versions."""
-    install_pinned(session, "-e", f".[{extras}]", *group(name))
+    install_pinned(session, "-e", f".[{extras}]", *group(name), pins=pins)
 
 
-def install_pinned(session: nox.Session, *wanted: str) -> None:
+def install_pinned(session: nox.Session, *wanted: str, pins: Path = PINS) -> None:
     session.env["PYTHONPATH"] = None  # Whatever is on it would shadow the pins.
-    session.install("-c", str(PINS), *wanted)
+    session.install("-c", str(pins), *wanted)
 
 
 def make_environment(session: nox.Session, folder: Path) -> Path:
