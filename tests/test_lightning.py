@@ -114,6 +114,17 @@ def test_a_missing_bucket_fails_before_training(bucket):
     assert model.steps_run == []
 
 
+def test_an_unknown_scheme_is_explained():
+    with pytest.raises(ValueError, match="gss://bucket/run.*unknown.*gs://"):
+        ModelCheckpoint("gss://bucket/run")
+
+
+def test_lightning_s_messages_stay_on_its_own_logger():
+    from lightning_utilities.core import rank_zero
+
+    assert rank_zero.log.name.startswith(NAMESPACES[0])
+
+
 def test_misplaced_arguments_are_explained(tmp_path):
     with pytest.raises(TypeError, match="URL goes to ModelCheckpoint"):
         CloudCheckpointIO("gs://bucket/run")
@@ -121,10 +132,22 @@ def test_misplaced_arguments_are_explained(tmp_path):
         CloudCheckpointIO().save_checkpoint({}, tmp_path / "a", storage_options={"key": "x"})
 
 
-@pytest.mark.parametrize(("scheme", "package"), [("s3", "s3fs"), ("gs", "gcsfs")])
-def test_fsspec_gets_our_file_system_only_where_it_has_none(scheme, package):
-    expected = package if importlib.util.find_spec(package) else "cloudckpt"
-    assert fsspec.get_filesystem_class(scheme).__module__.partition(".")[0] == expected
+def test_fsspec_gets_our_file_system_only_where_it_has_none(bucket):
+    scheme, seen = bucket.server.scheme, []
+    package = {"s3": "s3fs", "gs": "gcsfs", "az": "adlfs"}[scheme]
+
+    def look():
+        for files in (fsspec.filesystem(scheme), fsspec.core.url_to_fs(bucket.root)[0]):
+            seen.append(type(files).__module__.partition(".")[0])
+
+    class Looks(Model):
+        def on_train_end(self):
+            look()
+
+    look()
+    make_trainer(ModelCheckpoint(bucket.root), max_epochs=1).fit(Looks())
+    look()
+    assert seen == [package if importlib.util.find_spec(package) else "cloudckpt"] * 6
 
 
 def test_the_file_system_adapter(bucket):

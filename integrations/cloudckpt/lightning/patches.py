@@ -123,7 +123,11 @@ def _refuse_sharding(trainer: Any) -> None:
 def _url_to_fs(original: Any, url: str, **kwargs: Any) -> tuple[Any, str]:
     io = _active.get()
     if not is_bucket_url(url):
-        found, path = original(url, **kwargs)
+        try:
+            found, path = original(url, **kwargs)
+        except ValueError:
+            parse(url)  # Says which schemes there are.
+            raise
         return (DiskFileSystem() if io and type(found) is LocalFileSystem else found), path
     if io:
         return CloudFileSystem(io.options), url
@@ -219,8 +223,9 @@ def _save_config(original: Any, callback: Any, trainer: Any, *args: Any, **kwarg
         if io is None or not is_bucket_url(path):
             parser.save(config, path, **settings)
             return
+        skips = {name: value for name, value in settings.items() if name.startswith("skip_")}
         with CloudFileSystem(io.options).open(path, "w", encoding="utf-8") as file:
-            file.write(parser.dump(config, skip_none=False))
+            file.write(parser.dump(config, **skips))
 
     if io is not None:
         callback.parser = copy.copy(parser)
