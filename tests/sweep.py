@@ -10,8 +10,10 @@ import threading
 from collections.abc import Callable
 
 from cloudckpt.background.saver import Payload, Saver
+from cloudckpt.retention.removal import remove_at
 from cloudckpt.transfer.place import Place
 from tests.servers import faults
+from tests.servers.steps import step_of
 from tests.support import KIB, PART, PATIENCE, noise
 
 SIZES = {"whole": 64 * KIB, "parts": PART + 64 * KIB}
@@ -27,13 +29,16 @@ UPLOADS = {
     "azurite": ("part-1", "part-2", "commit"),
 }
 REPLIES_WITH_A_BODY = {
-    "gcs": {"put", "begin", "commit", "look"},
-    "gcs-stream": {"commit", "look"},
+    "gcs": {"put", "begin", "commit", "look", "pin", "find", "mark"},
+    "gcs-stream": {"commit", "look", "pin", "find", "mark"},
     "minio": {"begin", "commit"},
     "moto": {"begin", "commit"},
     "azurite": set(),
 }
-REQUESTS_WITHOUT_A_BODY = {"begin", "delete", "look"}
+REQUESTS_WITHOUT_A_BODY = {"begin", "delete", "look", "pin", "find", "mark", "unmark"}
+REMOVAL = ("find", "pin#2", "pin#3", "mark", "pin#4", "pin#5", "delete", "unmark")
+"""It looks for the file's pin and the folder's, before and after it writes its marker."""
+DISK_REMOVAL = ("open-2", "fsync-3", "replace-2", "fsync-4", "unlink-1", "unlink-2")
 
 PASSING = {
     "reset": faults.Reset(),
@@ -83,10 +88,20 @@ def steps(store, flow, size):
     """What an undisturbed job does, which a test holds against the truth."""
     if store == "local":
         writes = ["pwritev-1"] if size == "whole" else ["pwritev-1", "pwritev-2"]
-        ending = ["unlink-1"] if flow == "rotate" else []
+        ending = DISK_REMOVAL if flow == "rotate" else ()
         return ["open-1", *writes, "fsync-1", "replace-1", "fsync-2", *ending]
     upload = ("put",) if size == "whole" else UPLOADS[store]
-    return [*upload, *(["delete"] if flow == "rotate" else [])]
+    return [*upload[:-1], "pin", upload[-1], *(REMOVAL if flow == "rotate" else ())]
+
+
+def kind(step):
+    return step.partition("#")[0]
+
+
+def kind_of(request):
+    """Like `step_of`, but tells a removal's look at the old checkpoint from other looks."""
+    step = step_of(request)
+    return "find" if step == "look" and request.path.endswith("/old") else step
 
 
 def bucket_cases():
@@ -119,10 +134,12 @@ def chosen(cases):
 
 
 def _can_strike(case):
+    if case.step in REMOVAL and case.step != "delete" and case.size == "parts":
+        return False  # The removal is the same after a save of either size.
     if case.fault == "corrupt-reply":
-        return case.step in REPLIES_WITH_A_BODY[case.store]
+        return kind(case.step) in REPLIES_WITH_A_BODY[case.store]
     if case.fault in ("corrupt-request", "reset-midway"):
-        return case.step not in REQUESTS_WITHOUT_A_BODY
+        return kind(case.step) not in REQUESTS_WITHOUT_A_BODY
     return True
 
 
@@ -143,7 +160,7 @@ class Job:
         outcome = saver.save_later(Place.of(self.folder.url(self.name), options), self._capture)
         if self.name != "old":
             old = Place.of(self.folder.url("old"), options)
-            saver.after_save(old.location, old.delete, creates=False, background=True)
+            saver.after_save(old.location, lambda: remove_at(old), creates=False, background=True)
         try:
             saver.wait()
         except Exception as error:
@@ -167,7 +184,7 @@ class Job:
     def contents(self):
         """Which version each name holds."""
         versions = {self.old: "old", self.new: "new"}
-        names = set(self.folder.names())
+        names = {name for name in self.folder.names() if ".REMOVING-" not in name}
         if not self.folder.server:
             names -= set(self.folder.unfinished())
         return {name: versions.get(self.folder.get(name), "damaged") for name in names}

@@ -48,7 +48,11 @@ def test_a_pending_save_finishes_at_exit(bucket, body):
 
 def test_async_save_finishes_although_the_program_raised(gcs, intercept):
     intercept(gcs).rule = lambda request: Delay(0.2)
-    code = "import sys, torch, cloudckpt.torch as t; t.async_save(torch.ones(1 << 22), sys.argv[1]); 1/0"
+    code = """
+    import sys, torch, cloudckpt.torch
+    cloudckpt.torch.async_save(torch.ones(1 << 22), sys.argv[1])
+    1 / 0
+    """
     assert "ZeroDivisionError" in run_code(code, gcs.url("a")).stderr
     assert gcs.names() == ["a"]
 
@@ -72,7 +76,7 @@ def test_an_uncollected_failure_is_printed_and_sets_the_status_and_robs_nobody(g
     "body",
     [
         "save(sys.argv[1]).exception()",
-        "saves = []; atexit.register(lambda: saves[0].exception()); saves.append(save(sys.argv[1]))",
+        "atexit.register(lambda: future.exception()); future = save(sys.argv[1])",
     ],
     ids=["main", "exit-handler"],
 )

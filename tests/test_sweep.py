@@ -9,8 +9,8 @@ from cloudckpt import CheckpointError, CorruptCheckpointError, Options
 from cloudckpt.stores import local
 from cloudckpt.transfer import retry
 from tests import sweep
-from tests.servers.proxy import LoseReply, Reset, Status, always, first_of, once
-from tests.servers.steps import at, step_of
+from tests.servers.proxy import LoseReply, Reset, Status, always, first_of, nth, once
+from tests.servers.steps import at
 from tests.support import PART, SMALL_PARTS
 
 pytestmark = pytest.mark.filterwarnings(
@@ -38,7 +38,8 @@ def stage(make_folder, intercept):
 
 
 def arm(proxy, case, fault):
-    strike = once(at(case.step), fault)
+    kind, _, count = case.step.partition("#")
+    strike = nth(int(count or 1), fault, lambda request: sweep.kind_of(request) == kind)
     rules = [proxy.rule]
     if case.step == "look":
         rules.append(once(at("put", "commit"), LoseReply()))
@@ -59,7 +60,7 @@ def assert_struck(strike, case):
     if case.fault == "corrupt-reply":
         assert strike.hit.reply_size
     if case.fault in ("lost-reply", "cut-reply", "outage-after", "kill-after"):
-        assert strike.hit.status < 400
+        assert strike.hit.status < 400 or (sweep.kind(case.step), strike.hit.status) == ("pin", 404)
 
 
 def assert_reports_the_truth(job, save_error, job_error):
@@ -98,6 +99,7 @@ def test_a_passing_fault_is_survived(stage, case, monkeypatch):
         assert job.contents() == job.states[0]
     else:
         assert job_error is None
+        assert job.folder.names() == [job.name]
     # Nobody can abort an upload whose id never arrived.
     if case.step != "begin" and case.fault != "stall":
         assert job.folder.unfinished() == []
@@ -120,7 +122,7 @@ def test_a_lasting_fault_is_reported_and_loses_nothing(stage, case):
     assert_reports_the_truth(job, save_error, job_error)
     if case.fault != "403":
         assert job_error is not None
-    elif case.step == "look" or (case.step == "begin" and case.store.startswith("gcs")):
+    elif case.step in ("look", "pin") or (case.step == "begin" and case.store.startswith("gcs")):
         assert job_error is None  # There is another way.
     else:
         assert isinstance(job_error, PermissionError)
@@ -136,8 +138,9 @@ def test_a_killed_client_loses_nothing(stage, case):
     job.run_until_killed(SMALL_PARTS)
 
     assert_struck(strike, case)
-    progress = {"put": acted, "commit": acted, "look": 1, "delete": 1 + acted}.get(case.step, 0)
-    assert job.contents() == job.states[progress]
+    progress = dict.fromkeys(("look", *sweep.REMOVAL), 1)
+    progress |= {"put": acted, "commit": acted, "delete": 1 + acted, "unmark": 2}
+    assert job.contents() == job.states[progress.get(case.step, 0)]
 
 
 def watch_disk(monkeypatch, step=None, fault=None):
@@ -158,11 +161,15 @@ def test_a_fault_on_disk_loses_nothing(make_folder, monkeypatch, case):
         save_error, job_error = job.run(SMALL_PARTS)
         assert "input/output error" in str(job_error)
         assert_reports_the_truth(job, save_error, job_error)
-        assert job.folder.unfinished() == [] or (case.step, case.fault) == ("open-1", "error-after")
+        assert job.folder.unfinished() == [] or (case.step[:4], case.fault) == (
+            "open",
+            "error-after",
+        )
 
     acted = case.fault.endswith("after")
-    progress = {"replace-1": acted, "fsync-2": 1, "unlink-1": 1 + acted}.get(case.step, 0)
-    assert job.contents() == job.states[progress]
+    progress = dict.fromkeys(("fsync-2", *sweep.DISK_REMOVAL), 1)
+    progress |= {"replace-1": acted, "unlink-1": 1 + acted, "unlink-2": 2}
+    assert job.contents() == job.states[progress.get(case.step, 0)]
 
 
 @pytest.mark.parametrize(("store", "flow", "size"), sweep.plans(sweep.UPLOADS))
@@ -171,10 +178,12 @@ def test_the_sweep_knows_every_request(stage, store, flow, size):
 
     assert job.run(SMALL_PARTS) == (None, None)
 
-    assert sorted(map(step_of, proxy.requests)) == sorted(sweep.steps(store, flow, size))
-    for request in proxy.requests:
-        assert bool(request.body_size) != (step_of(request) in sweep.REQUESTS_WITHOUT_A_BODY)
-        assert bool(request.reply_size) == (step_of(request) in sweep.REPLIES_WITH_A_BODY[store])
+    kinds = [sweep.kind_of(request) for request in proxy.requests]
+    assert sorted(kinds) == sorted(map(sweep.kind, sweep.steps(store, flow, size)))
+    for request, kind in zip(proxy.requests, kinds, strict=True):
+        # On GCS even an empty marker has a body: its metadata.
+        assert bool(request.body_size) != (kind in sweep.REQUESTS_WITHOUT_A_BODY) or kind == "mark"
+        assert bool(request.reply_size) == (kind in sweep.REPLIES_WITH_A_BODY[store])
 
 
 @pytest.mark.parametrize(("store", "flow", "size"), sweep.plans(["local"]))

@@ -16,7 +16,7 @@ from benchmarks.report import Column, Report
 
 _CONTENDERS = (CLOUDCKPT, CLOUDCKPT_BLOCKING, CONNECTOR, DATAFLUX, STOCK, STOCK_ASYNC)
 _SHARES_A_LOADER = (CLOUDCKPT_BLOCKING, STOCK_ASYNC)
-# No target rests on stock Lightning's transfer times, so one longer than this is not repeated.
+# A transfer that takes longer than this is bound by its one connection, and is not repeated.
 _PATIENCE_SECONDS = 30
 
 _COLUMNS = (
@@ -59,10 +59,10 @@ def _measure(bench: Bench, report: Report, bucket: Bucket, contender: Contender)
     urls = [f"{bucket.url}/run/step={step}.ckpt" for step in (1, 2)]
 
     def too_slow(figure: str) -> bool:
-        seconds = report.median(bucket.store, STOCK.name, figure) or 0
-        return contender in (STOCK, STOCK_ASYNC) and seconds > _PATIENCE_SECONDS
+        # The same upload in a thread takes no less time than stock Lightning's.
+        measured = STOCK if contender is STOCK_ASYNC else contender
+        return (report.median(bucket.store, measured.name, figure) or 0) > _PATIENCE_SECONDS
 
-    # Where stock Lightning is that slow, the same upload in a thread has only its stall to add.
     if too_slow("durable"):
         if contender is STOCK_ASYNC:
             record(job("benchmarks.jobs:first_stall", url=urls[0], size=bench.size))

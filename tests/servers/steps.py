@@ -9,9 +9,17 @@ from tests.servers.exchange import Request
 def step_of(request: Request) -> str:
     """One of put, begin, begin-stream, part-N, commit, abort, delete, look, read and list.
 
+    "pin" is a look for a pin. "mark" and "unmark" write and delete the marker of a removal.
     A resumable stream's chunks have no numbers, so its parts are named by their offset in MiB.
     """
     query = request.query
+    if request.path.endswith("PINNED") and request.method in ("GET", "HEAD"):
+        return "pin"
+    if ".REMOVING-" in request.path + query.get("name", "") and request.method not in (
+        "GET",
+        "HEAD",
+    ):
+        return "unmark" if request.method == "DELETE" else "mark"
     if request.method == "DELETE":
         return "abort" if query.keys() & {"uploadId", "upload_id"} else "delete"
     if request.method in ("GET", "HEAD"):
