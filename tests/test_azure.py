@@ -19,6 +19,7 @@ import cloudckpt
 from cloudckpt import Options
 from cloudckpt.filesystem import CloudFileSystem
 from tests.servers.proxy import CorruptRequest, LoseReply, Reset, Rewrite, Status, nth, once
+from tests.servers.steps import at
 from tests.servers.vendors import AZURE_ACCOUNT, AZURE_KEY
 from tests.support import PART, SMALL_PARTS, is_completion, is_download, is_part, noise
 
@@ -581,7 +582,7 @@ def test_a_failed_copy_is_raised_and_its_empty_blob_removed(azure, proxy, copy, 
 
 def test_a_pending_copy_that_is_given_up_is_aborted_and_removed(azure, proxy, copy):
     server = SlowCopy(100, "success")
-    deny = once(lambda request: request.method == "HEAD" and server.status, Status(403))
+    deny = once(lambda request: at("look")(request) and server.status, Status(403))
     proxy.rule = lambda request: deny(request) or server(request)
 
     with pytest.raises(PermissionError):

@@ -87,9 +87,8 @@ def test_its_project_is_the_one_that_is_billed(gcs, intercept, quota_project):
     with checkpoints.writer("object") as writer:
         writer.write(b"data")
 
-    (request,) = proxy.requests
-    assert request.headers["x-goog-user-project"] == "payer"
-    assert request.headers["Authorization"] == "Bearer token"
+    assert {request.headers["x-goog-user-project"] for request in proxy.requests} == {"payer"}
+    assert {request.headers["Authorization"] for request in proxy.requests} == {"Bearer token"}
     assert client._http.credentials.quota_project_id == quota_project
 
 

@@ -5,6 +5,9 @@ import binascii
 import copy
 import hashlib
 import http.client
+
+# requests would import this in mid-request, and a child forked just then would hang on it.
+import netrc  # noqa: F401
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
