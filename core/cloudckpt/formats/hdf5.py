@@ -23,11 +23,14 @@ MAGIC = b"\x89HDF\r\n\x1a\n"
 WEIGHTS_MEMBER = "model.weights.h5"
 
 _HEAD = 64 << 10
+_END_OF_FREE_LIST = 1
+_MAX_FREE_BLOCKS = 100_000
 
 
 class KerasHdf5(Checkpoint):
     def __init__(self, data: Data) -> None:
         self.data = data
+        self._open_failed = False
         try:
             self.check_whole()
             names = self._root_names()
@@ -48,15 +51,12 @@ class KerasHdf5(Checkpoint):
         else:
             raise NotACheckpoint("an HDF5 file that Keras did not write")
 
-    _open_failed = False
-
     def check_whole(self) -> None:
         head = self.data.read(0, 64)
         if len(head) < 64:
             raise Malformed("it ends inside its superblock")
-        version = head[8]
-        width = head[13] if version < 2 else head[9]
-        at = {0: 24, 1: 28}.get(version, 12) + 2 * width
+        width, _ = _widths(head)
+        at = {0: 24, 1: 28}.get(head[8], 12) + 2 * width
         end = int.from_bytes(head[at : at + width], "little")
         if self.data.size < end:
             raise Malformed(f"it has {self.data.size:,} of its {end:,} bytes")
@@ -70,15 +70,16 @@ class KerasHdf5(Checkpoint):
         import h5py
 
         with opened(Paged(self.data, _HEAD, 64)) as file:
-            names = {name for name in ("model_config", "layer_names") if name in file.attrs}
-            if "layer_names0" in file.attrs:  # Keras splits a long attribute.
-                names.add("layer_names")
+            # The attributes come first, since a large root group is scattered over the file.
+            if "model_config" in file.attrs:
+                return {"model_config"}
+            if "layer_names" in file.attrs or "layer_names0" in file.attrs:  # Split, if long.
+                return {"layer_names"}
             if isinstance(file.get("vars", getlink=True), h5py.HardLink):
-                names.add("vars")
-            elif isinstance(file.get("layers", getlink=True), h5py.HardLink):
-                # A shard of weights may hold nothing of the model itself.
-                names.update(["vars"] if b"vars\0" in self.data.read(0, _HEAD) else [])
-            return names
+                return {"vars"}
+            # A shard of weights may hold nothing of the model itself.
+            is_shard = isinstance(file.get("layers", getlink=True), h5py.HardLink)
+            return {"vars"} if is_shard and b"vars\0" in self.data.read(0, _HEAD) else set()
 
 
 class KerasArchive(Archive):
@@ -91,18 +92,70 @@ class KerasArchive(Archive):
             self.member(WEIGHTS_MEMBER)
 
     def tensors(self) -> dict[str, TensorInfo]:
-        return tensors(self.weights)
+        # With `weights_format="npz"` the weights are pickled objects.
+        pickled = any(member.name == "model.weights.npz" for member in self.members)
+        return {} if pickled else tensors(self.weights)
 
     @functools.cached_property
     def weights(self) -> Data:
         return zips.content(self.data, self.member(WEIGHTS_MEMBER))
 
 
+class _Guarded:
+    """Checks the two linked lists of a group as the HDF5 library reads them.
+
+    The library follows a loop in either for ever, and in one of them allocates as it goes.
+    """
+
+    def __init__(self, data: Data) -> None:
+        self.size = data.size
+        self._data = data
+        self._address_width, self._length_width = _widths(data.read(0, 16).ljust(16))
+        self._siblings: dict[int, int] = {}
+
+    def read(self, start: int, size: int) -> bytes:
+        raw = self._data.read(start, size)
+        if raw.startswith(b"TREE"):
+            self._check_siblings(start)
+        elif raw.startswith(b"HEAP\0"):
+            self._check_free_list(start)
+        return raw
+
+    def _number(self, start: int, width: int) -> int:
+        return int.from_bytes(self._data.read(start, width), "little")
+
+    def _check_siblings(self, node: int) -> None:
+        width = self._address_width
+        following = self._number(node + 8 + width, width)
+        while following != node and following in self._siblings:
+            following = self._siblings[following]
+        if following == node:
+            raise Malformed("its HDF5 structure is damaged (a B-tree runs in a circle)")
+        self._siblings[node] = following
+
+    def _check_free_list(self, heap: int) -> None:
+        width = self._length_width
+        size, free = (self._number(heap + 8 + field * width, width) for field in range(2))
+        start = self._number(heap + 8 + 2 * width, self._address_width)
+        seen: set[int] = set()
+        while free != _END_OF_FREE_LIST and free < size:
+            if free in seen or len(seen) > _MAX_FREE_BLOCKS:
+                raise Malformed("its HDF5 structure is damaged (a heap runs in a circle)")
+            seen.add(free)
+            free = self._number(start + free, width)
+
+
+def _widths(superblock: bytes) -> tuple[int, int]:
+    """Of an address and of a length."""
+    at = 13 if superblock[8] < 2 else 9
+    return superblock[at], superblock[at + 1]
+
+
 @contextlib.contextmanager
 def opened(data: Data) -> Iterator[Any]:
     import h5py
 
-    stream = File(data)
+    stream = File(_Guarded(data))
     try:
         with h5py.File(stream, "r") as file:
             yield file
