@@ -103,7 +103,7 @@ class Cursor:
             held = len(self._buffer) - self._index
             if held >= limit:
                 raise OverLimit("the length of a line", limit)
-            self._refill(held + 1)
+            self._refill(max(min(2 * held, limit, self.left), held + 1))
         return self.take(end + 1 - self._index)[:-1]
 
     def varint(self) -> int:

@@ -11,6 +11,7 @@ from typing import Any
 
 from cloudckpt.formats.base import (
     MAX_DEPTH,
+    MAX_HEADER,
     Checkpoint,
     Format,
     Malformed,
@@ -54,7 +55,7 @@ class Reader:
     """`tree` holds what was read before an error, too."""
 
     def __init__(self, data: Data) -> None:
-        self.cursor = Cursor(data)
+        self.cursor = Cursor(data, 512)
         self.tree: dict[str, Any] = {}
         self.saw_array = False
         self._values = 0
@@ -168,10 +169,19 @@ def is_spec(value: Any) -> bool:
     return isinstance(value, dict) and "driver" in value and "kvstore" in value
 
 
-def leaves(tree: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+def leaves(tree: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
+    left = MAX_HEADER  # A key is stored once, but is part of every name below it.
+    for path, leaf in _leaves(tree, ()):
+        left -= sum(map(len, path))
+        if left < 0:
+            raise OverLimit("the size of its names", MAX_HEADER)
+        yield path, leaf
+
+
+def _leaves(tree: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
     if isinstance(tree, list) or (isinstance(tree, dict) and not is_spec(tree)):
         for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            yield from leaves(value, (*path, str(key)))
+            yield from _leaves(value, (*path, str(key)))
     else:
         yield path, tree
 

@@ -43,7 +43,7 @@ class Npz(Archive):
         return {a.member.name.removesuffix(".npy"): a for a in found if not a.dtype.hasobject}
 
     def _array(self, member: zips.Member) -> Array:
-        content = zips.content(Paged(self.data, 1024), member)
+        content = zips.content(Paged(self.data, 512), member)
         prefix = content.read(0, 12)
         with parsing(f"the header of member {member.name!r}"):
             width = 2 if prefix[6] == 1 else 4

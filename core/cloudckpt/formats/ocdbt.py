@@ -19,6 +19,8 @@ _MANIFEST_MAGIC = bytes.fromhex("0cdb3a2a")
 _NODE_MAGIC = bytes.fromhex("0cdb20de")
 _EMPTY_TREE = (1 << 64) - 1
 _MAX_KEY = 64 << 10
+_MAX_ENTRIES = 1 << 20  # In one node. TensorStore has the same limit.
+_MAX_INDEX = 4 * MAX_HEADER
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Index:
         self.values: dict[str, Value] = {}
         self.checked = {root + MANIFEST}
         """The files that hold parts of the index, whose CRCs have been checked."""
-        self._key_bytes = 0
+        self._size = 0
         level, seen = self._root(root), set()
         while level:
             for node in level:
@@ -85,16 +87,15 @@ class Index:
         self.checked.add(name)
         with self._folder.blaming(name), parsing("its OCDBT index"):
             cursor = _body(data, _NODE_MAGIC)
+            self._count(cursor.left)
             if cursor.byte() != node.height:
                 raise ValueError
             files = _file_table(cursor, node.base)
             count = cursor.varint()
             shared, own = [0, *_numbers(cursor, count - 1)], _numbers(cursor, count)
             common = _numbers(cursor, count) if node.height else []
+            self._count(count * (len(node.prefix) + 64) + sum(shared))
             keys = [node.prefix + key for key in _expanded(cursor, shared, own)]
-            self._key_bytes += sum(map(len, keys))
-            if self._key_bytes > 4 * MAX_HEADER:
-                raise OverLimit("the size of its keys", 4 * MAX_HEADER)
             if node.height:
                 ids, starts, sizes = (_numbers(cursor, count) for _ in range(3))
                 return [
@@ -110,6 +111,11 @@ class Index:
         for key, value in zip(keys, values, strict=True):
             self.values[key.decode(errors="replace")] = self._present(value)
         return []
+
+    def _count(self, size: int) -> None:
+        self._size += size
+        if self._size > _MAX_INDEX:
+            raise OverLimit("the size that its OCDBT index expands to", _MAX_INDEX)
 
     def _present(self, value: Value) -> Value:
         if value.file is not None and value.start + value.size > self._folder.open(value.file).size:
@@ -131,6 +137,8 @@ def _body(data: Data, magic: bytes) -> Cursor:
 
 
 def _numbers(cursor: Cursor, count: int) -> list[int]:
+    if count > _MAX_ENTRIES:
+        raise OverLimit("the count of entries in an OCDBT node", _MAX_ENTRIES)
     return [cursor.varint() for _ in range(count)]
 
 
@@ -148,6 +156,8 @@ def _file_table(cursor: Cursor, base: str) -> list[tuple[str, str]]:
     """Each file's path, and the base for the paths in the nodes that it holds."""
     count = cursor.varint()
     shared, own, bases = [0, *_numbers(cursor, count - 1)], *(_numbers(cursor, count) for _ in "12")
+    if count * len(base) > MAX_HEADER:
+        raise OverLimit("the size of its paths", MAX_HEADER)
     paths = _expanded(cursor, shared, own)
     return [
         (base + p.decode(), base + p[:size].decode()) for p, size in zip(paths, bases, strict=True)

@@ -34,7 +34,12 @@ def file(data: Data, concurrency: int = 1) -> Checkpoint:
 
 def _archive(data: Data, head: bytes, concurrency: int) -> Archive:
     """The first member settles most cases, also where the directory is lost or huge."""
-    first, start = zips.first_member(head)
+    first, start = zips.member_at(head, 0)
+    # Early releases of torch put two bytes of version in front of the member that tells.
+    if first.endswith("/version") and (second := head.find(zips.MAGIC, start or 4)) > 0:
+        name, at = zips.member_at(head, second)
+        if name.partition("/")[2].startswith(("data.pkl", "data/0", "code/")):
+            first, start = name, at
     if first.count("/") == 1 and first.endswith("/data.pkl") and start is not None:
         pickle = Window(data, start, max(data.size - start, 0))
         return TorchArchive(data, first.removesuffix("data.pkl"), pickle, scripted=False)

@@ -29,11 +29,10 @@ class SdsArchive(Checkpoint):
             raise Malformed("its index is impossible")
         if count * size_width > MAX_HEADER:
             raise OverLimit("the size of its index", MAX_HEADER)
-        sizes = np.frombuffer(self.data.read(_START.size, count * size_width), f"<u{size_width}")
-        # In two halves, so that no sum can wrap around.
-        wide = sizes.astype(np.uint64)
-        low, high = wide & np.uint64(0xFFFFFFFF), wide >> np.uint64(32)
-        total = 12 + header + int(low.sum()) + (int(high.sum()) << 32)
+        sizes = np.frombuffer(self.data.read(_START.size, count * size_width), np.uint8)
+        # Byte by byte, so that no sum can wrap around.
+        sums = sizes.reshape(count, size_width).sum(axis=0, dtype=np.uint64)
+        total = 12 + header + sum(int(part) << 8 * place for place, part in enumerate(sums))
         if total != self.data.size:
             raise Malformed(f"it has {self.data.size:,} bytes, not {total:,}")
 

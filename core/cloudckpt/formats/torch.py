@@ -7,15 +7,17 @@ from typing import Any
 from cloudckpt.formats import torch_tensors
 from cloudckpt.formats import zip as zips
 from cloudckpt.formats.archive import Archive
-from cloudckpt.formats.base import Checkpoint, Format, Malformed, TensorInfo, parsing
+from cloudckpt.formats.base import Checkpoint, Format, Malformed, OverLimit, TensorInfo, parsing
 from cloudckpt.formats.data import Cursor, Data, InMemory
 from cloudckpt.formats.pickles import Machine, Node
 from cloudckpt.formats.torch_tensors import Storage, Tensor
+from cloudckpt.options import MIB
 
 LEGACY_MAGIC = (b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19", b"L119547037146038801333356L")
 
 _LIGHTNING_KEY = "pytorch-lightning_version"
 _SEARCH = 768 << 10
+_MAX_INFLATION = 50
 
 
 class TorchArchive(Archive):
@@ -38,8 +40,11 @@ class TorchArchive(Archive):
 
     @functools.cached_property
     def stored(self) -> dict[str, Tensor]:
-        pickle = zips.content(self.data, self.member(f"{self.root}data.pkl"))
-        machine = Machine(Cursor(pickle, 1 << 20))
+        member = self.member(f"{self.root}data.pkl")
+        # A byte of pickle can take 200 of memory, which a tiny file must not multiply further.
+        if member.size > (limit := MIB + _MAX_INFLATION * member.stored_size):
+            raise OverLimit("the size that its pickle inflates to", limit)
+        machine = Machine(Cursor(zips.content(self.data, member), MIB))
         found = torch_tensors.find(machine.run(), machine.operations)
         for tensor in found.values():
             if self.member_of(tensor.storage).size < tensor.storage.size:
@@ -82,9 +87,12 @@ def _is_pending_key(machine: Machine) -> bool:
     items = frames[0] if len(bottom) == 1 and frames else []
     for index in range(0, len(items) - 3, 2):
         if type(items[index]) is str and items[index] == _LIGHTNING_KEY:
-            # After an empty dict it could be that dict's only key, not yet stored.
+            # After an empty dict it could be that dict's only key, not yet stored. A version
+            # takes one operation, so that dict would have had it before anything else came.
             before = items[index - 1] if index else None
-            return not isinstance(before, Node) or bool(before.flat)
+            return (
+                not isinstance(before, Node) or bool(before.flat) or type(items[index + 1]) is str
+            )
     return False
 
 

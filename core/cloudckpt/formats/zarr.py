@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ from cloudckpt.formats.folder import Folder
 from cloudckpt.formats.ocdbt import Value
 from cloudckpt.transfer.checksums import CRC32C
 
-MAX_CHUNKS = 10_000_000
+MAX_CHUNKS = 1_000_000
 METADATA = (".zarray", "zarr.json")
 
 _ABSENT = (1 << 64) - 1
@@ -135,7 +136,7 @@ def check(array: Array, key: str, data: Data) -> str | None:
 
 def _version_2(path: str, metadata: dict[str, Any]) -> Array:
     dtype = metadata["dtype"]
-    name = np.dtype(dtype[:8]).name if dtype[0] in "<>|" else dtype
+    name = np.dtype(dtype).name if re.fullmatch(r"[<>|][biufcSUV]\d{1,6}", dtype) else dtype
     return Array(
         path=path,
         info=tensor_info(metadata["shape"], name),

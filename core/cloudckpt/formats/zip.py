@@ -117,8 +117,10 @@ def stream(member: Member, read: Read, sink: Callable[[bytes], object]) -> None:
                 raise Malformed(f"member {member.name!r} is longer than the directory says")
             sink(piece)
             rest = inflater.unconsumed_tail if inflater else b""
-            if not inflater or (not rest and len(piece) < MIB):
+            if not inflater or inflater.eof or (not rest and len(piece) < MIB):
                 break
+        if inflater and inflater.eof:  # zlib would hoard whatever follows.
+            break
     if size != member.size:
         raise Malformed(f"member {member.name!r} is shorter than the directory says")
     member.check(crc32)
@@ -175,11 +177,12 @@ class _Inflated:
         return bytes(self._bytes[start:end])
 
 
-def first_member(head: bytes) -> tuple[str, int | None]:
+def member_at(head: bytes, header: int) -> tuple[str, int | None]:
     """Its name, and where its bytes start unless they are compressed, without the directory."""
-    if len(head) < LOCAL_HEADER.size:
+    start = header + LOCAL_HEADER.size
+    if len(head) < start:
         return "", None
-    _, name_size, extra_size = LOCAL_HEADER.unpack_from(head)
-    end = LOCAL_HEADER.size + name_size
-    name = head[LOCAL_HEADER.size : end].decode(errors="replace")
-    return name, end + extra_size if head[8:10] == b"\0\0" else None
+    _, name_size, extra_size = LOCAL_HEADER.unpack_from(head, header)
+    name = head[start : start + name_size].decode(errors="replace")
+    is_stored = head[header + 8 : header + 10] == b"\0\0"
+    return name, start + name_size + extra_size if is_stored else None
