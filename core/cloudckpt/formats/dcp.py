@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,18 +56,17 @@ class Dcp(Checkpoint):
                 self.folder.open(f"__{rank}.metadata")
 
     def tensors(self) -> dict[str, TensorInfo]:
-        found = {}
         with parsing(".metadata"):
-            for metadata in self._metadata:
-                for name, entry in metadata.attribute("state_dict_metadata").items():
-                    if entry.kind.endswith(".TensorStorageMetadata"):
-                        found[_text(name)] = tensor_info(
-                            _size(entry.attribute("size")), _dtype(entry)
-                        )
-        return found
+            return {name: _info(entry.attribute("size"), entry) for name, entry in self._entries()}
 
     def checks(self) -> Iterable[tuple[str, Check]]:
-        items = [item for item in self.items if not item.transformed]
+        # Neither a transformed item nor the bare bytes of a safetensors shard is an archive.
+        bare, items = self._shard_sizes(), []
+        for item in self.items:
+            if item.transformed or item.size == bare.get((item.name, item.origin)):
+                yield item.file, Check(item.start, lambda _: None)
+            else:
+                items.append(item)
         for item, members in zip(items, self.folder.each(self._members, items), strict=True):
             yield from ((item.file, check) for check in zips.checks(members, item.start))
 
@@ -92,6 +91,21 @@ class Dcp(Checkpoint):
         if not names:
             raise Malformed("its .metadata is missing, so it was never committed")
         return self.folder.each(self._unpickled, names[:1] if ".metadata" in names else names)
+
+    def _entries(self) -> Iterator[tuple[str, Node]]:
+        for metadata in self._metadata:
+            for name, entry in metadata.attribute("state_dict_metadata").items():
+                if entry.kind.endswith(".TensorStorageMetadata"):
+                    yield _text(name), entry
+
+    def _shard_sizes(self) -> dict[tuple[str, tuple[int, ...] | None], int]:
+        sizes: dict[tuple[str, tuple[int, ...] | None], int] = {}
+        with parsing(".metadata"):
+            for name, entry in self._entries():
+                for shard in entry.attribute("chunks"):
+                    origin = _size(shard.attribute("offsets"))
+                    sizes[name, origin] = _info(shard.attribute("sizes"), entry).bytes
+        return sizes
 
     def _unpickled(self, name: str) -> Any:
         with self.folder.blaming(name):
@@ -124,6 +138,10 @@ def _text(value: Any) -> str:
 
 def _size(value: Any) -> tuple[int, ...]:
     return dimensions(value.args[0] if isinstance(value, Node) else value)
+
+
+def _info(size: Any, entry: Node) -> TensorInfo:
+    return tensor_info(_size(size), _dtype(entry))
 
 
 def _dtype(entry: Node) -> str:

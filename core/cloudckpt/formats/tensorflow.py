@@ -1,6 +1,7 @@
 """TensorFlow's tensor bundles: a sorted table as the index, beside shards of raw bytes."""
 
 import functools
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from cloudckpt.formats.base import (
     OverLimit,
     Read,
     TensorInfo,
+    dimensions,
     parsing,
     tensor_info,
 )
@@ -28,6 +30,8 @@ SAVED_MODEL = ("saved_model.pb", "saved_model.pbtxt")
 TABLE_MAGIC = bytes.fromhex("57fb808b247547db")
 
 _FOOTER = 48
+_SNAPPY_AT_BEST = 22
+_STRING = 7
 _MESH_NAME = re.compile(rb"(de|en)coder/block_\d{3}/")
 _DTYPES = {
     1: "float32",
@@ -62,6 +66,8 @@ class Entry:
     start: int
     size: int
     crc32c: int
+    strings: int | None = None
+    """How many there are, in a tensor of strings."""
 
 
 def prefixes(folder: Folder) -> list[str]:
@@ -98,7 +104,7 @@ class Bundle(Checkpoint):
     def checks(self) -> Iterable[tuple[str, Check]]:
         yield self._index, Check(0, lambda _: "TensorFlow CRC32C")  # Checked while parsing.
         for entry in self.entries:
-            if entry.info and entry.size:
+            if entry.size:
                 yield entry.file, Check(entry.start, functools.partial(_check_entry, entry))
 
     def commit_files(self) -> Sequence[str]:
@@ -190,7 +196,10 @@ def _block(raw: bytes, handle: Cursor) -> bytes:
         return raw[start:end]
     import cramjam
 
-    if Cursor(InMemory(raw[start : min(start + 10, end)])).varint() > MAX_HEADER:
+    size = Cursor(InMemory(raw[start : min(start + 10, end)])).varint()
+    if size > _SNAPPY_AT_BEST * (end - start):
+        raise Malformed("a block cannot be decompressed")
+    if size > MAX_HEADER:
         raise OverLimit("the size of a block", MAX_HEADER)
     try:
         return bytes(cramjam.snappy.decompress_raw(raw[start:end]))
@@ -234,15 +243,35 @@ def _entry(key: bytes, fields: dict[int, list[Any]], shards: list[str]) -> Entry
     axes = _message(fields.get(2, [b""])[-1]).get(2, [])
     shape = [_message(axis).get(1, [0])[-1] for axis in axes]
     info = tensor_info(shape, _DTYPES[dtype]) if dtype in _DTYPES else None
-    return Entry(key, info, shards[shard], start, size, crc32c)
+    strings = math.prod(dimensions(shape)) if dtype == _STRING else None
+    return Entry(key, info, shards[shard], start, size, crc32c, strings)
 
 
-def _check_entry(entry: Entry, read: Read) -> str:
+def _check_entry(entry: Entry, read: Read) -> str | None:
+    if entry.info is None and entry.strings is None:
+        return None
     end = entry.start + entry.size
-    pieces = (memoryview(read(at, min(MIB, end - at))) for at in range(entry.start, end, MIB))
-    if _masked(CRC32C.of(pieces)) != entry.crc32c:
+    pieces = (read(at, min(MIB, end - at)) for at in range(entry.start, end, MIB))
+    summed = _with_plain_lengths(pieces, entry.strings or 0)
+    if _masked(CRC32C.of(map(memoryview, summed))) != entry.crc32c:
         raise Malformed(f"tensor {entry.key.decode(errors='replace')!r} does not match its CRC32C")
     return "TensorFlow CRC32C"
+
+
+def _with_plain_lengths(pieces: Iterable[bytes], count: int) -> Iterator[bytes]:
+    """Strings start with their lengths as varints, which the CRC covers as plain integers."""
+    length = shift = 0
+    for piece in pieces:
+        at, lengths = 0, bytearray()
+        while count and at < len(piece):
+            length |= (piece[at] & 0x7F) << min(shift, 56)
+            shift += 7
+            if piece[at] < 0x80:
+                lengths += length.to_bytes(8 if length >> 32 else 4, "little")
+                count, length, shift = count - 1, 0, 0
+            at += 1
+        yield bytes(lengths)
+        yield piece[at:]
 
 
 def _masked(crc: int) -> int:

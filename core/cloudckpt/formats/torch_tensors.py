@@ -39,7 +39,14 @@ _STORAGE_DTYPES = {
 _TENSORS = {
     f"torch._utils._rebuild_{end}" for end in ("tensor", "tensor_v2", "tensor_v3", "qtensor")
 }
-_PARAMETERS = {"torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state"}
+# Calls whose first argument is the tensor itself.
+_WRAPPERS = {
+    "torch._utils._rebuild_parameter",
+    "torch._utils._rebuild_parameter_with_state",
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor",
+    "torch.nn.parameter.Parameter",
+}
+_NO_TUPLES = ("torch.", "collections.", "builtins.", "__builtin__.", "numpy.", "persistent")
 _SUBCLASS = "torch._tensor._rebuild_from_type_v2"
 
 
@@ -115,7 +122,7 @@ class _Search:
     def _is_module(self, value: Any) -> bool:
         if not isinstance(value, Node) or not isinstance(value.state, Node):
             return False
-        self._left -= len(value.state.flat) // 8
+        self._left -= sum(1 for _ in value.state.items()) // 4
         return value.kind.startswith("__torch__.") or value.attribute("_parameters") is not None
 
     def _attributes(self, node: Any) -> Iterator[tuple[Any, Any]]:
@@ -132,9 +139,16 @@ class _Search:
 def _children(value: Any) -> Iterator[tuple[Any, Any]]:
     if not isinstance(value, Node):
         yield from enumerate(value)
+    elif _may_be_named_tuple(value):
+        yield from enumerate(value.args)
     elif value.kind != "set":
         yield from value.items()
         yield from enumerate(value.elements)
+
+
+def _may_be_named_tuple(node: Node) -> bool:
+    filled_later = node.state is not None or node.flat or node.elements
+    return not filled_later and not node.kind.startswith(_NO_TUPLES)
 
 
 def _set_members(value: Any) -> set[str]:
@@ -146,10 +160,11 @@ def _set_members(value: Any) -> set[str]:
 def _as_tensor(value: Any) -> Tensor | None:
     if not isinstance(value, Node):
         return None
-    if value.kind == _SUBCLASS and isinstance(value.args[0], Name):
-        value = Node(value.args[0].text, value.args[2])
-    if value.kind in _PARAMETERS and isinstance(value.args[0], Node):
-        value = value.args[0]
+    for _ in range(4):  # A parameter, of a subclass, on a device.
+        if value.kind == _SUBCLASS and isinstance(value.args[0], Name):
+            value = Node(value.args[0].text, value.args[2])
+        elif value.kind in _WRAPPERS and value.args and isinstance(value.args[0], Node):
+            value = value.args[0]
     if value.kind not in _TENSORS:
         return None
     reference, offset, shape, strides = value.args[:4]

@@ -56,7 +56,8 @@ def verify(url: Url, *, options: Options | None = None) -> Verification:
     )
     # A folder's small notes are hardly ever checksummed, and are not worth a warning.
     bare = [name for name, (_, covered) in outcomes.items() if not covered]
-    if len(bare) == len(outcomes) or any(checks[n] or found.files[n].size >= MIB for n in bare):
+    files = found.files
+    if len(bare) == len(outcomes) or any(checks[n] or files[n].size >= MIB for n in bare):
         what = "it" if len(outcomes) == 1 else f"{len(unchecked)} of its {len(outcomes)} files"
         warnings.warn(
             f"{found.place} is whole in structure, but there is no checksum to check for {what}: "
@@ -67,7 +68,7 @@ def verify(url: Url, *, options: Options | None = None) -> Verification:
         url=str(found.place),
         format=found.checkpoint.format,
         files=len(outcomes),
-        bytes=sum(info.size for info in found.files.values()),
+        bytes=sum(info.size for info in files.values()),
         checksums=tuple(sorted({kind for kinds, _ in outcomes.values() for kind in kinds})),
         unchecked=tuple(unchecked),
     )
