@@ -1,0 +1,1 @@
+"""Fuzzing the parsers with atheris: `nox -s fuzz -- [SECONDS] [TARGET ...]`."""
