@@ -7,6 +7,7 @@ from cloudckpt.errors import CheckpointError, CorruptCheckpointError, UnknownFor
 from cloudckpt.formats.base import Format
 from cloudckpt.formats.inspection import detect_format
 from cloudckpt.formats.verification import verify
+from cloudckpt.loaders.arrays import load_arrays
 from cloudckpt.options import Options
 from cloudckpt.retention.listing import inspect, latest, list_checkpoints
 from cloudckpt.retention.pins import is_pinned, pin, unpin
@@ -28,6 +29,7 @@ __all__ = [
     "is_pinned",
     "latest",
     "list_checkpoints",
+    "load_arrays",
     "open",
     "pin",
     "prune",

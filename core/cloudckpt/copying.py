@@ -34,7 +34,7 @@ def copy(
         cloudckpt.copy("gs://bucket/run/last.ckpt", "s3://archive/run/last.ckpt")
     """
     origin = Place.of(source, options)
-    goal = Place.of(target, target_options or _carried_over(origin, target))
+    goal = Place.of(target, target_options or carried_over(origin, target))
     pending.wait(origin.location)
     pending.wait(goal.location)
     if info := origin.find():
@@ -45,7 +45,7 @@ def copy(
         _copy_folder(origin, goal)
 
 
-def _carried_over(origin: Place, target: Url) -> Options:
+def carried_over(origin: Place, target: Url) -> Options:
     options = origin.options
     if origin.location.is_local or parse(target).scheme == origin.location.scheme:
         return options

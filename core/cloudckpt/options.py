@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from cloudckpt.location import redact
@@ -33,6 +33,10 @@ class Options:
         storage_class: The storage class of new objects.
         kms_key: The customer-managed key that encrypts new objects.
         requester_pays: True to accept the charges; on GCS, also the project to bill.
+        loader: How tensors reach a device: "host" (through host memory), "ring" (through a few
+            page-locked slots), "cufile" (GPUDirect Storage), or "auto".
+        cufile_checksums: cuFile's bytes bypass the host, so checking them means reading them back.
+            False skips that, and lets "auto" choose cuFile for local files.
     """
 
     concurrency: int = 24
@@ -45,6 +49,8 @@ class Options:
     storage_class: str | None = None
     kms_key: str | None = None
     requester_pays: bool | str = False
+    loader: Literal["auto", "host", "ring", "cufile"] = "auto"
+    cufile_checksums: bool = True
 
     def __post_init__(self) -> None:
         if not _within(self.concurrency, int, 1, 1024):
@@ -60,6 +66,8 @@ class Options:
                 raise _invalid(name, getattr(self, name), "a string")
         if not isinstance(self.requester_pays, bool | str):
             raise _invalid("requester_pays", self.requester_pays, "True, False or a project")
+        if self.loader not in ("auto", "host", "ring", "cufile"):
+            raise _invalid("loader", self.loader, '"auto", "host", "ring" or "cufile"')
         if self.endpoint is not None and not _names_a_server(self.endpoint):
             shown = redact(self.endpoint).rpartition("@")[2]
             raise _invalid("endpoint", shown, "a URL such as https://host or http://host:9000")

@@ -33,6 +33,8 @@ class Payload:
     """About how much the file holds besides the blocks."""
     write: Callable[[Upload, Sequence[Block]], None]
     """Writes the file, from the blocks or from copies of them."""
+    padding: int = 0
+    """About how much of the file is alignment, which takes no memory."""
 
 
 @dataclass(frozen=True)
@@ -59,11 +61,13 @@ class _Save:
             payload.other_bytes,
             payload.write,
         )
+        self.padding = payload.padding
         self.block_bytes = sum(map(len, self.blocks))
 
     def run(self) -> SaveStats:
         try:
-            with Upload(self.place, self.block_bytes + self.other_bytes, sparing_pins) as upload:
+            size = self.block_bytes + self.other_bytes + self.padding
+            with Upload(self.place, size, sparing_pins) as upload:
                 self.write(upload, self.blocks)
         finally:
             self.blocks = ()

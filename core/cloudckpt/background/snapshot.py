@@ -1,10 +1,12 @@
 """A copy of the training state in memory that is reused from save to save."""
 
+import contextlib
+import weakref
 from collections import defaultdict, deque
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterator, Sequence
 
 from cloudckpt.background import memory
+from cloudckpt.loaders.device import Bytes, Device, Span
 from cloudckpt.options import MIB
 from cloudckpt.transfer import buffers
 from cloudckpt.transfer.tasks import cores, parallel
@@ -17,15 +19,7 @@ _SAMPLE = 32
 _STEP = 32 * MIB
 
 
-class DeviceBlock(Protocol):
-    """Bytes that the host cannot address, such as a GPU's."""
-
-    def __len__(self) -> int: ...
-
-    def read(self, start: int, into: memoryview) -> None: ...
-
-
-Block = memoryview | DeviceBlock
+Block = Bytes
 _Piece = tuple[Block, int, memoryview]
 
 
@@ -33,6 +27,7 @@ class Snapshot:
     def __init__(self) -> None:
         self._memory = buffers.allocate(0)
         self._views: list[memoryview] = []
+        self._unpin: Callable[[], object] | None = None
 
     def take(self, blocks: Sequence[Block]) -> list[memoryview] | None:
         """Overwrite the snapshot with these blocks. None if memory is too short for them."""
@@ -44,7 +39,16 @@ class Snapshot:
         if end > len(self._memory) and not self._grow(end):
             return None
         views = [self._memory[at : at + len(b)] for at, b in zip(offsets, blocks, strict=True)]
-        parallel(_copy, _shares(list(zip(blocks, views, strict=True))), cores())
+        pairs = list(zip(blocks, views, strict=True))
+        with _waiting_for(blocks) as devices:
+            if devices and self._unpin is None and end:
+                self._unpin = weakref.finalize(self, devices[0].pin(self._memory))
+                self._unpin.atexit = False
+            for block, view in pairs:
+                if isinstance(block, Span) and view:
+                    block.device.download(view, block)
+            on_host = [pair for pair in pairs if isinstance(pair[0], memoryview)]
+            parallel(_copy, _shares(on_host), cores())
         self._views = views
         return views
 
@@ -54,6 +58,10 @@ class Snapshot:
         Two saves of one state differ in a few counters, so blocks of up to `allowance` bytes in
         all may be new. Those are copied, and the snapshot itself is left as it is.
         """
+        with _waiting_for(blocks):
+            return self._share(blocks, allowance)
+
+    def _share(self, blocks: Sequence[Block], allowance: int) -> list[memoryview] | None:
         candidates: dict[object, deque[memoryview]] = defaultdict(deque)
         for view in self._views:
             candidates[_fingerprint(view)].append(view)
@@ -76,6 +84,9 @@ class Snapshot:
         ]
 
     def release(self) -> None:
+        if self._unpin is not None:
+            self._unpin()
+        self._unpin = None
         self._memory, self._views = buffers.allocate(0), []
 
     def _grow(self, size: int) -> bool:
@@ -89,6 +100,22 @@ class Snapshot:
         except (OSError, MemoryError):
             return False
         return True
+
+
+@contextlib.contextmanager
+def _waiting_for(blocks: Sequence[Block]) -> Iterator[list[Device]]:
+    """Copies start after the kernels that training has queued, and end before it goes on.
+
+    Letting it go on any sooner would need every in-place write to wait, BatchNorm's included.
+    """
+    devices = list({block.device: None for block in blocks if isinstance(block, Span)})
+    for device in devices:
+        device.follow_caller()
+    try:
+        yield devices
+    finally:
+        for device in devices:
+            device.record().synchronize()
 
 
 def _shares(pairs: list[tuple[Block, memoryview]]) -> list[list[_Piece]]:
@@ -112,8 +139,8 @@ def _shares(pairs: list[tuple[Block, memoryview]]) -> list[list[_Piece]]:
 def _read(block: Block, start: int, into: memoryview) -> memoryview:
     if isinstance(block, memoryview):
         buffers.copy(into, block[start : start + len(into)])
-    else:
-        block.read(start, into)
+    elif into:
+        block[start : start + len(into)].fetch(into)
     return into
 
 

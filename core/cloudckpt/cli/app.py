@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from cloudckpt.cli import checkup, copying, exits, inspecting, listing, pinning, removing
+from cloudckpt.cli import checkup, copying, exits, exporting, inspecting, listing, pinning, removing
 from cloudckpt.cli.flags import with_store_flags
 from cloudckpt.version import __version__
 
@@ -20,6 +20,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "rm": removing.rm,
     "prune": removing.prune,
     "cp": copying.cp,
+    "export": exporting.export,
 }
 
 

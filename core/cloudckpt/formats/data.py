@@ -18,14 +18,14 @@ class Data(Protocol):
 
 @dataclass(frozen=True)
 class InMemory:
-    data: bytes
+    data: bytes | memoryview
 
     @property
     def size(self) -> int:
         return len(self.data)
 
     def read(self, start: int, size: int) -> bytes:
-        return self.data[start : start + size]
+        return bytes(self.data[start : start + size])
 
 
 @dataclass(frozen=True)

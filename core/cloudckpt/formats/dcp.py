@@ -61,9 +61,10 @@ class Dcp(Checkpoint):
 
     def checks(self) -> Iterable[tuple[str, Check]]:
         # Neither a transformed item nor the bare bytes of a safetensors shard is an archive.
-        bare, items = self._shard_sizes(), []
+        shards, items = self.shard_infos(), []
         for item in self.items:
-            if item.transformed or item.size == bare.get((item.name, item.origin)):
+            shard = shards.get((item.name, item.origin))
+            if item.transformed or (shard and item.size == shard.bytes):
                 yield item.file, Check(item.start, lambda _: None)
             else:
                 items.append(item)
@@ -98,13 +99,14 @@ class Dcp(Checkpoint):
                 if entry.kind.endswith(".TensorStorageMetadata"):
                     yield _text(name), entry
 
-    def _shard_sizes(self) -> dict[tuple[str, tuple[int, ...] | None], int]:
-        sizes: dict[tuple[str, tuple[int, ...] | None], int] = {}
+    def shard_infos(self) -> dict[tuple[str, tuple[int, ...] | None], TensorInfo]:
+        """Each shard, by its tensor's name and its origin."""
+        sizes: dict[tuple[str, tuple[int, ...] | None], TensorInfo] = {}
         with parsing(".metadata"):
             for name, entry in self._entries():
                 for shard in entry.attribute("chunks"):
                     origin = _size(shard.attribute("offsets"))
-                    sizes[name, origin] = _info(shard.attribute("sizes"), entry).bytes
+                    sizes[name, origin] = _info(shard.attribute("sizes"), entry)
         return sizes
 
     def _unpickled(self, name: str) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 from cloudckpt.formats import zip as zips
 from cloudckpt.formats.archive import Archive
 from cloudckpt.formats.base import (
+    MAX_HEADER,
     MAX_TENSORS,
     Checkpoint,
     Format,
@@ -152,10 +153,10 @@ def _widths(superblock: bytes) -> tuple[int, int]:
 
 
 @contextlib.contextmanager
-def opened(data: Data) -> Iterator[Any]:
+def opened(data: Data, budget: int = MAX_HEADER) -> Iterator[Any]:
     import h5py
 
-    stream = File(_Guarded(data))
+    stream = File(_Guarded(data), budget)
     try:
         with h5py.File(stream, "r") as file:
             yield file
@@ -190,6 +191,14 @@ def datasets(file: Any) -> Iterator[tuple[str, Any, TensorInfo]]:
             continue
         if dataset.shape is not None:
             yield name, dataset, tensor_info(dataset.shape, dtype)
+
+
+def start_of(dataset: Any) -> int | None:
+    """Where a dataset's bytes are, if they can be used as they lie."""
+    if dataset.external or dataset.is_virtual:
+        raise Malformed(f"dataset {dataset.name!r} refers to another file")
+    start: int | None = dataset.id.get_offset()
+    return start if dataset.dtype.isnative and dataset.size else None
 
 
 def tensors(data: Data) -> dict[str, TensorInfo]:

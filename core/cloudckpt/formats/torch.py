@@ -51,6 +51,14 @@ class TorchArchive(Archive):
                 raise Malformed(f"member {self.member_of(tensor.storage).name!r} is too short")
         return found
 
+    def check_index(self) -> None:
+        """Hold the pickle against its CRC-32, before tensors are loaded on its word."""
+        zips.check_all([self.member(f"{self.root}data.pkl")], self.data.read)
+
+    def is_big_endian(self) -> bool:
+        """The record's size tells "big" from "little" without a request."""
+        return any(m.size == len("big") for m in self.members if m.name == f"{self.root}byteorder")
+
     def member_of(self, storage: Storage) -> zips.Member:
         return self.member(f"{self.root}data/{storage.key}")
 

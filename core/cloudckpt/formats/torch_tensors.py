@@ -65,6 +65,8 @@ class Tensor:
     offset: int
     strides: tuple[int, ...]
     """Like `offset`, in elements."""
+    lazy: tuple[str, ...] = ()
+    """What torch has yet to apply to the stored values: "conj", "neg"."""
 
 
 def storage_of(identity: Any) -> Storage | None:
@@ -177,4 +179,6 @@ def _as_tensor(value: Any) -> Tensor | None:
     end = (dimensions([offset])[0] + last + 1) * item_bits(dtype) // 8
     if info.bytes and end > storage.size and not dtype.startswith("quint"):
         raise Malformed("a tensor reaches beyond its storage")
-    return Tensor(info, storage, offset, strides)
+    flags = value.args[-1] if value.kind.endswith(("v2", "v3")) else None
+    lazy = tuple(f for f in ("conj", "neg") if isinstance(flags, Node) and flags.get(f) is True)
+    return Tensor(info, storage, offset, strides, lazy)

@@ -186,3 +186,17 @@ def member_at(head: bytes, header: int) -> tuple[str, int | None]:
     name = head[start : start + name_size].decode(errors="replace")
     is_stored = head[header + 8 : header + 10] == b"\0\0"
     return name, start + name_size + extra_size if is_stored else None
+
+
+def inflated(member: Member, stored: memoryview) -> memoryview:
+    """A member's content, from its stored bytes. A compressed one is checked on the way."""
+    if not member.compressed:
+        return stored
+    try:
+        content = bytearray(zlib.decompressobj(-zlib.MAX_WBITS).decompress(stored, member.size + 1))
+    except zlib.error:
+        raise Malformed(f"member {member.name!r} cannot be inflated") from None
+    if len(content) != member.size:
+        raise Malformed(f"member {member.name!r} does not have the size in the directory")
+    member.check(zlib.crc32(content))
+    return memoryview(content)

@@ -1,5 +1,6 @@
 """One version of an object, read by ranges and checked against its checksum."""
 
+import bisect
 import contextlib
 import functools
 import gzip
@@ -16,13 +17,36 @@ from cloudckpt.options import MIB
 from cloudckpt.process import PerProcess
 from cloudckpt.stores.base import ObjectInfo
 from cloudckpt.transfer import buffers, sizing
-from cloudckpt.transfer.checksums import ALGORITHMS, Coverage
+from cloudckpt.transfer.checksums import ALGORITHMS, Coverage, cut
 from cloudckpt.transfer.place import Place, Progress
 from cloudckpt.transfer.tasks import cores, parallel
 
 T = TypeVar("T")
 
 _EDGE = 64 << 10
+
+
+class _Parsed:
+    """The small reads that an index was parsed from."""
+
+    def __init__(self) -> None:
+        self.reads: list[tuple[int, bytes]] = []
+        self._room, self._longest = 16 * MIB, 0
+
+    def add(self, start: int, data: bytes) -> None:
+        if len(data) <= self._room:
+            self._room, self._longest = self._room - len(data), max(self._longest, len(data))
+            bisect.insort(self.reads, (start, data))
+
+    def agrees(self, start: int, views: Sequence[memoryview]) -> bool:
+        end = start + sum(map(len, views))
+        first, last = (bisect.bisect(self.reads, (at,)) for at in (start - self._longest, end))
+        for offset, data in self.reads[first:last]:
+            low, high = max(start, offset), min(end, offset + len(data))
+            again = b"".join(cut(views, low - start, high - start)) if low < high else b""
+            if again and again != data[low - offset : high - offset]:
+                return False
+        return True
 
 
 class Source:
@@ -39,6 +63,8 @@ class Source:
         self._progress = Progress(place, info.size)
         self._coverage = PerProcess(self._new_coverage)
         self._kept: list[tuple[int, bytes]] = []
+        self._parsed = _Parsed()
+        self._loading = False
 
     def fill(self, start: int, views: Sequence[memoryview]) -> None:
         """Read a range into the views, with one request."""
@@ -48,6 +74,8 @@ class Source:
         self.place.call("read", lambda store: store.read(self.info, start, views), size=size)
         for coverage in self._coverage.get():
             coverage.add(start, views)
+        if self._loading and not self._parsed.agrees(start, views):
+            raise self.corrupt("two reads of the same range gave different bytes")
         self._progress.advance(size)
 
     def fill_in_parallel(self, start: int, view: memoryview) -> None:
@@ -66,7 +94,25 @@ class Source:
                 return kept[start - offset : start - offset + size]
         view = buffers.allocate(size)
         self.fill_in_parallel(start, view)
-        return bytes(view)
+        data = bytes(view)
+        if not self.place.location.is_local:
+            self._parsed.add(start, data)
+        return data
+
+    def begin_load(self, place: Place, info: ObjectInfo) -> None:
+        """From here on, report progress and check the bytes against `info`'s checksum.
+
+        That vouches for the first read of each byte, so later ones are held against the index's.
+        """
+        self._loading, self._progress = True, Progress(place, self.size)
+        if info.key != self.info.key or info.checksum == self.info.checksum:
+            return
+        if info.version.strip('"') != self.info.version.strip('"'):
+            raise ObjectChangedError(f"{self.url} was replaced while being read. Load it again.")
+        self.info, self._coverage = info, PerProcess(self._new_coverage)
+        for start, data in self._parsed.reads:
+            for coverage in self._coverage.get():
+                coverage.add(start, [memoryview(data)])
 
     def keep_edges(self, *, tail: bool = True) -> None:
         """Fetch both ends at once for later `read`s: formats keep their indexes there."""

@@ -19,7 +19,9 @@ import torch
 from cloudckpt.background.saver import Payload
 from cloudckpt.background.snapshot import Block
 from cloudckpt.formats.zip_crcs import CrcFiller
-from cloudckpt.torch import internals
+from cloudckpt.loaders.cufile import BLOCK
+from cloudckpt.loaders.device import Span
+from cloudckpt.torch import devices, internals
 from cloudckpt.transfer import buffers
 from cloudckpt.transfer.upload import Upload
 
@@ -31,23 +33,6 @@ _STORAGES = (torch.TypedStorage, torch.UntypedStorage)
 
 class _Pickled(Exception):
     """Stops `torch.save` before it touches the storages' bytes."""
-
-
-class _OnDevice:
-    def __init__(self, storage: Any) -> None:
-        self.storage = storage
-        self._bytes = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-        # Copies run on other threads, which do not share this thread's stream.
-        backend = getattr(torch, storage.device.type, None)
-        if storage.device.type == "cuda" and backend is not None:
-            backend.current_stream(storage.device).synchronize()
-
-    def __len__(self) -> int:
-        return int(self.storage.nbytes())
-
-    def read(self, start: int, into: memoryview) -> None:
-        if into:
-            torch.frombuffer(into, dtype=torch.uint8).copy_(self._bytes[start : start + len(into)])
 
 
 def capture(obj: object) -> Payload:
@@ -72,12 +57,16 @@ def capture(obj: object) -> Payload:
     write = functools.partial(_write, pickled.getvalue(), list(storages))
     storages.clear()  # The class above is garbage only for the cycle collector.
     obj = None
-    return Payload(blocks, pickled.tell() + _BYTES_PER_MEMBER * (len(blocks) + 8), write)
+    members = len(blocks) + 8
+    return Payload(blocks, pickled.tell() + _BYTES_PER_MEMBER * members, write, BLOCK * members)
 
 
 def _block(storage: Any) -> Block:
+    if storage.device.type == "meta":
+        raise ValueError("Cannot save a storage on the meta device, which has no bytes.")
     if storage.device.type != "cpu":
-        return _OnDevice(storage)
+        whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        return Span(devices.device_for(storage.device), whole, 0, storage.nbytes())
     return buffers.foreign(storage.data_ptr(), storage.nbytes(), storage)
 
 
@@ -98,7 +87,7 @@ def _write_archive(
     sink = _Sink(write, blocks, filler)
     try:
         if filler:
-            internals.save_without_crcs(sink, _pickle_module(dump))
+            internals.save_without_crcs(sink, _pickle_module(dump), BLOCK)
         else:
             torch.save(None, sink, pickle_module=_pickle_module(dump))  # type: ignore[arg-type]
     finally:
@@ -123,8 +112,8 @@ def _own_crcs_are_right() -> bool:
 
 
 def _storage(block: Block) -> Any:
-    if isinstance(block, _OnDevice):
-        return block.storage
+    if isinstance(block, Span):
+        return block.buffer.untyped_storage()
     if not len(block):
         return torch.UntypedStorage(0)
     return torch.frombuffer(block, dtype=torch.uint8).untyped_storage()

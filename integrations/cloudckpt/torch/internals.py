@@ -3,6 +3,7 @@
 import inspect
 import os
 import pickle
+import types
 from typing import Any
 
 import torch
@@ -20,12 +21,19 @@ def untyped(storage: Any) -> Any:
     return storage.untyped() if inner is None else inner
 
 
-def save_without_crcs(file: Any, pickle_module: Any) -> None:
-    """What `torch.save` does with its CRCs off. The public switch would affect every thread."""
+def save_without_crcs(file: Any, pickle_module: Any, alignment: int) -> None:
+    """What `torch.save` does with its CRCs off. The public switches would affect every thread."""
     serialization: Any = torch.serialization
-    archive = torch._C.PyTorchFileWriter(file, False, serialization._get_storage_alignment())
+    archive: Any = torch._C.PyTorchFileWriter(file, False, alignment)
+
+    def write_record(name: str, data: Any, size: int) -> None:
+        if name == ".storage_alignment":
+            data, size = str(alignment), len(str(alignment))
+        archive.write_record(name, data, size)
+
+    records = types.SimpleNamespace(write_record=write_record)
     try:
-        serialization._save(None, archive, pickle_module, serialization.DEFAULT_PROTOCOL, False)
+        serialization._save(None, records, pickle_module, serialization.DEFAULT_PROTOCOL, False)
     finally:
         archive.write_end_of_file()
 
@@ -54,11 +62,15 @@ class _Archive:
         return bytes(self._records[name])
 
     def get_storage_from_record(self, name: str, size: int, kind: object) -> torch.Tensor:
+        if self._storages.get(name, 0) is None:  # Left out by `only`.
+            return torch.empty(size, dtype=torch.uint8, device="meta")
         # Letting go frees the host's copy as soon as torch has moved it to a device.
-        storage = self._storages.pop(name, None) if size else torch.UntypedStorage(0)
-        if storage is None or storage.nbytes() < size:
+        buffer: torch.Tensor | None = self._storages.pop(name, None)
+        if buffer is None and not size:
+            return torch.empty(0, dtype=torch.uint8, device="cpu")
+        if buffer is None or len(buffer) < size:
             raise MissingStorage(name)
-        return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+        return buffer
 
     def serialization_id(self) -> str:
         return bytes(self._records.get(".data/serialization_id", b"")).decode(errors="replace")
@@ -73,6 +85,12 @@ def unpickle(
     """What `torch.load` does once it has opened the archive."""
     serialization: Any = torch.serialization
     module = serialization._weights_only_unpickler if is_restricted(weights_only) else pickle
+    if any(buffer is None for buffer in storages.values()):
+        restore = serialization._get_restore_location(map_location)
+
+        def map_location(storage: Any, location: str) -> Any:
+            return storage if storage.device.type == "meta" else restore(storage, location)
+
     return serialization._load(_Archive(records, storages), map_location, module, encoding="utf-8")
 
 

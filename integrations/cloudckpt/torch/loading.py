@@ -4,19 +4,23 @@ import functools
 import os
 import pickle
 import warnings
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from cloudckpt import libc
 from cloudckpt.errors import UnknownFormatError
+from cloudckpt.formats import inspection, recognise
 from cloudckpt.formats import zip as zips
 from cloudckpt.formats.base import Malformed
-from cloudckpt.formats.torch import LEGACY_MAGIC
-from cloudckpt.loaders import host
+from cloudckpt.formats.torch import LEGACY_MAGIC, LegacyFile, TorchArchive
+from cloudckpt.loaders import fetching, selection
+from cloudckpt.loaders.device import Bytes
+from cloudckpt.loaders.fetching import Extent
+from cloudckpt.loaders.selection import Only
 from cloudckpt.location import Url
-from cloudckpt.options import MIB, Options
-from cloudckpt.torch import internals, ranks
+from cloudckpt.options import Options
+from cloudckpt.torch import devices, internals, pruning, ranks
 from cloudckpt.transfer import buffers, pending
 from cloudckpt.transfer.place import Place
 from cloudckpt.transfer.reader import Reader
@@ -27,10 +31,14 @@ def load(
     url: Url,
     map_location: Any = None,
     weights_only: bool | None = True,
+    only: Only = None,
     *,
     options: Options | None = None,
 ) -> Any:
     """Give what `torch.load` gives, or raise `CorruptCheckpointError` if the file is damaged.
+
+    `only` chooses tensors as in `cloudckpt.load_arrays`. The others are not fetched, and are left
+    out of the result.
 
     Example::
 
@@ -40,23 +48,47 @@ def load(
     pending.wait(place.location)
     ranks.wait(place.location)
     restricted = internals.is_restricted(weights_only)
-    return with_one_version(place, functools.partial(_load, map_location, restricted))
+    call = _Call(place, map_location, restricted, selection.settled(only))
+    return with_one_version(place, functools.partial(_load_chosen, call))
 
 
-def _load(map_location: Any, restricted: bool, source: Source) -> Any:
-    stock = functools.partial(torch.load, map_location=map_location, weights_only=restricted)
+@dataclass(frozen=True)
+class _Call:
+    place: Place
+    map_location: Any
+    restricted: bool
+    only: Only
+
+
+def _load_chosen(call: _Call, source: Source) -> Any:
     source.keep_edges()
+    if call.only is None:
+        return _load(call, source, frozenset())
+    with inspection.reporting(call.place):
+        index = recognise.file(source)
+        if not isinstance(index, TorchArchive | LegacyFile):
+            raise _not_torch(source, f"it is {index.format}")
+        chosen = set(selection.select(index.stored, call.only, source.url))
+        keys = {name: f"data/{tensor.storage.key}" for name, tensor in index.stored.items()}
+    unneeded = frozenset(keys.values()) - {keys[name] for name in chosen}
+    return pruning.without(_load(call, source, unneeded), keys.keys() - chosen, source.url)
+
+
+def _load(call: _Call, source: Source, unneeded: frozenset[str]) -> Any:
+    stock = functools.partial(
+        torch.load, map_location=call.map_location, weights_only=call.restricted
+    )
     head = source.read(0, 512)
     try:
         if any(magic in head[:32] for magic in LEGACY_MAGIC):
             return _load_legacy(source, stock)
         if head.startswith(zips.MAGIC) or b"PK\5\6" in source.read(max(source.size - 22, 0), 4):
-            return _load_archive(source, stock, map_location, restricted)
+            return _load_archive(call, source, stock, unneeded)
         return _load_other(source, head, stock)
     except Malformed as error:
         raise source.corrupt(str(error)) from None
     except pickle.UnpicklingError as error:
-        if not restricted:
+        if not call.restricted:
             raise
         raise pickle.UnpicklingError(
             f"Weights only load failed for {source.url}. If you trust the file, pass "
@@ -64,7 +96,7 @@ def _load(map_location: Any, restricted: bool, source: Source) -> Any:
         ) from None
 
 
-def _load_archive(source: Source, stock: Any, map_location: Any, restricted: bool) -> Any:
+def _load_archive(call: _Call, source: Source, stock: Any, unneeded: frozenset[str]) -> Any:
     members = zips.members(source)
     root = members[0].name.partition("/")[0] + "/" if members else ""
     names = {member.name.removeprefix(root) for member in members}
@@ -72,7 +104,7 @@ def _load_archive(source: Source, stock: Any, map_location: Any, restricted: boo
         zips.check_all(members[:1], source.read)
         source.read_the_rest()
         raise _not_torch(source, "it is a zip archive without a data.pkl")
-    if str(map_location) == "meta":
+    if str(call.map_location) == "meta":
         with Reader(source) as file:
             return stock(file)
     if "constants.pkl" in names or any(member.compressed for member in members):
@@ -85,31 +117,40 @@ def _load_archive(source: Source, stock: Any, map_location: Any, restricted: boo
             stacklevel=1,
         )
         return _load_from_disk(source, members, stock)
-    records, storages = _read_members(source, members, root)
+    records, storages = _read_members(call, source, members, unneeded)
     try:
-        return internals.unpickle(records, storages, map_location, restricted)
+        return internals.unpickle(records, storages, call.map_location, call.restricted)
     except internals.MissingStorage as error:
         raise source.corrupt(f"member {root}{error} is missing or too short") from None
 
 
 def _read_members(
-    source: Source, members: list[zips.Member], root: str
+    call: _Call, source: Source, members: list[zips.Member], unneeded: frozenset[str]
 ) -> tuple[dict[str, memoryview], dict[str, Any]]:
-    """Each storage is torch's own allocation, so it can be resized, and is freed by itself."""
+    """The small records, and a buffer for each storage: None for one that is not needed."""
+    named = {member.name.partition("/")[2]: member for member in members}
+    # torch swaps a big-endian file's bytes on the host.
+    swapped = "byteorder" in named and named["byteorder"].size == len("big")
+    direct = isinstance(call.map_location, str | torch.device) and not swapped
     records: dict[str, memoryview] = {}
-    storages: dict[str, Any] = {}
-
-    def allocate(member: zips.Member) -> memoryview:
-        name = member.name.removeprefix(root)
-        if not name.startswith("data/"):
-            records[name] = buffers.allocate(member.size)
-            return records[name]
-        storages[name] = storage = torch.UntypedStorage(member.size, device="cpu")
-        if member.size >= MIB:
-            libc.prefer_huge_pages(storage.data_ptr(), member.size)
-        return buffers.foreign(storage.data_ptr(), member.size, storage)
-
-    host.read_archive(source, members, allocate)
+    storages: dict[str, Any] = dict.fromkeys(unneeded)
+    wanted: list[tuple[Extent, Bytes]] = []
+    with devices.memory_on(
+        call.place, torch.device(call.map_location if direct else "cpu")
+    ) as memory:
+        for name, member in named.items():
+            if not name.startswith("data/"):
+                records[name] = buffers.allocate(member.size)
+                wanted.append((Extent.of(source, member), records[name]))
+            elif name not in unneeded:
+                storages[name], into = memory.allocate(member.size)
+                wanted.append((Extent.of(source, member), into))
+        source.begin_load(call.place, source.info)
+        fetching.read(memory.loader, wanted)
+    if unneeded:
+        source.verify()
+    else:
+        source.read_the_rest()
     return records, storages
 
 

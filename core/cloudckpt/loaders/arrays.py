@@ -1,0 +1,88 @@
+"""Loading any checkpoint's tensors by name."""
+
+import contextlib
+from collections.abc import Iterator
+
+from cloudckpt.errors import ObjectChangedError
+from cloudckpt.formats import inspection
+from cloudckpt.formats.folder import Folder
+from cloudckpt.formats.inspection import Found
+from cloudckpt.loaders import layout, layouts, selection, tensors
+from cloudckpt.loaders.layout import Array, Stored, Tiled, View
+from cloudckpt.loaders.memory import Memory, memory_for
+from cloudckpt.loaders.selection import Only
+from cloudckpt.loaders.tensors import Loaded
+from cloudckpt.location import Url
+from cloudckpt.options import Options
+from cloudckpt.transfer.place import Place
+from cloudckpt.transfer.source import Source
+from cloudckpt.transfer.tasks import parallel
+
+
+def load_arrays(url: Url, only: Only = None, *, options: Options | None = None) -> dict[str, Array]:
+    """A checkpoint's tensors as NumPy arrays, under the names that `inspect` gives them.
+
+    It needs no framework, and runs no pickled code. `only` is a glob, a list of globs, or a
+    predicate on names, and just those tensors are fetched.
+
+    Example::
+
+        weights = cloudckpt.load_arrays("gs://bucket/run/last.ckpt", only="state_dict/*")
+    """
+    place = Place.of(url, options)
+    with memory_for(place, None) as memory:
+        loaded = load(place, only, memory)
+    return {name: as_numpy(tensor) for name, tensor in loaded.items()}
+
+
+def as_numpy(tensor: Loaded) -> Array:
+    return layout.as_array(tensor.buffer, tensor.info, tensor.offset, tensor.strides)
+
+
+def load(place: Place, only: Only, memory: Memory) -> dict[str, Loaded]:
+    """Starts over on the new version if the checkpoint is replaced meanwhile."""
+    only = selection.settled(only)
+
+    def attempt() -> dict[str, Loaded]:
+        with reading(place, only, may_hold_all=memory.on_host) as stored:
+            return tensors.load(stored, memory)
+
+    for _ in range(2):
+        with contextlib.suppress(ObjectChangedError):
+            return attempt()
+    return attempt()
+
+
+@contextlib.contextmanager
+def reading(place: Place, only: Only, *, may_hold_all: bool) -> Iterator[dict[str, Stored]]:
+    """The chosen tensors' layouts. Leaving the block checks the store's checksums."""
+    found = inspection.find(place)
+    with inspection.reporting(found.place):
+        if isinstance(found.storage, Source):
+            found.storage.begin_load(found.place, found.storage.info)
+        stored = layouts.of(found, only, may_hold_all=may_hold_all)
+        sources = _sources(found, stored)
+        yield stored
+    finish = Source.read_the_rest if only is None else Source.verify
+    parallel(finish, sources, place.options.concurrency)
+
+
+def _sources(found: Found, stored: dict[str, Stored]) -> list[Source]:
+    if not isinstance(found.storage, Folder):
+        return [found.storage]
+    sources: set[Source] = set()
+    for tensor in stored.values():
+        if isinstance(tensor.layout, View):
+            sources.add(tensor.layout.extent.source)
+        elif isinstance(tensor.layout, Tiled):
+            sources.update(tile.extent.source for tile in tensor.layout.tiles if tile.extent)
+
+    def begin(source: Source) -> None:
+        place, info = found.place.at(source.info.key), source.info
+        if source.place.location == place.location:  # Not a gzip-encoded object's stand-in.
+            if info.checksum is None and not place.location.is_local:
+                info = place.find() or info  # A listing may lack the checksum.
+            source.begin_load(place, info)
+
+    found.storage.each(begin, sources)
+    return list(sources)

@@ -1,0 +1,250 @@
+"""Each format's index, turned into layouts."""
+
+import functools
+import logging
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from cloudckpt.errors import UnknownFormatError
+from cloudckpt.formats import codecs, hdf5, msgpack, npz, zarr
+from cloudckpt.formats import zip as zips
+from cloudckpt.formats.base import Format, Malformed, TensorInfo
+from cloudckpt.formats.data import Data, InMemory, Paged, Window
+from cloudckpt.formats.dcp import Dcp
+from cloudckpt.formats.inspection import Found
+from cloudckpt.formats.pytrees import InMsgpack, InZarr, Pytree
+from cloudckpt.formats.safetensors import SafetensorsFile, ShardedSafetensors
+from cloudckpt.formats.torch import LegacyFile, TorchArchive
+from cloudckpt.loaders import fetching, layout, selection, torch_layouts
+from cloudckpt.loaders.fetching import Extent
+from cloudckpt.loaders.host import HostLoader
+from cloudckpt.loaders.layout import Array, Held, Stored, Tile, Tiled, View
+from cloudckpt.transfer import buffers
+from cloudckpt.transfer.source import Source
+
+log = logging.getLogger("cloudckpt")
+
+_OTHER_TOOLS = {
+    Format.TORCHSCRIPT: "torch.jit.load or cloudckpt.torch.load",
+    Format.TF_CHECKPOINT: "tf.train.load_checkpoint",
+    Format.T5X_TF: "tf.train.load_checkpoint",
+    Format.TF_SAVEDMODEL: "tf.saved_model.load",
+    Format.SDS: "ml-starter, since it is a dataset",
+}
+
+Choose = Callable[[dict[str, TensorInfo]], list[str]]
+
+
+def of(found: Found, only: selection.Only, *, may_hold_all: bool) -> dict[str, Stored]:
+    """The chosen tensors. With `may_hold_all` the whole file may be read into host memory."""
+    checkpoint: Any = found.checkpoint
+    if tool := _OTHER_TOOLS.get(checkpoint.format):
+        raise UnknownFormatError(
+            f"Cannot load the tensors of {found.place}: it is {checkpoint.format}. "
+            f"Read it with {tool}."
+        )
+    checkpoint.check_whole()
+    choose = functools.partial(_choose, found, only)
+    if isinstance(checkpoint, TorchArchive | LegacyFile):
+        return torch_layouts.of_file(checkpoint, choose)
+    if isinstance(checkpoint, Dcp):
+        return torch_layouts.of_dcp(checkpoint, choose)
+    if isinstance(checkpoint, hdf5.KerasHdf5 | hdf5.KerasArchive):
+        return _hdf5(checkpoint, choose, hold=may_hold_all and only is None)
+    return _BY_CLASS[Pytree if isinstance(checkpoint, Pytree) else type(checkpoint)](
+        checkpoint, choose
+    )
+
+
+def _choose(found: Found, only: selection.Only, infos: dict[str, TensorInfo]) -> list[str]:
+    usable = []
+    for name in selection.select(infos, only, str(found.place)):
+        shape, dtype, size = infos[name]
+        # Elements of less than a byte are packed in some formats, but never in NumPy.
+        if not layout.is_numeric(dtype) or size != math.prod(shape) * layout.item_size(dtype):
+            log.warning("Skipping %r of %s: NumPy cannot hold its %s.", name, found.place, dtype)
+        else:
+            usable.append(name)
+    return usable
+
+
+def _safetensors(
+    checkpoint: SafetensorsFile | ShardedSafetensors, choose: Choose
+) -> dict[str, Stored]:
+    stored = {}
+    for name in choose(checkpoint.tensors()):
+        file: Any = (
+            checkpoint if isinstance(checkpoint, SafetensorsFile) else checkpoint.shards[name]
+        )
+        entry = file.entries[name]
+        stored[name] = Stored(entry.info, View(Extent(file.data, entry.start, entry.info.bytes)))
+    return stored
+
+
+def _npz(checkpoint: npz.Npz, choose: Choose) -> dict[str, Stored]:
+    arrays, source = checkpoint.arrays(), _source(checkpoint.data)
+    stored = {}
+    for name in choose({name: array.info for name, array in arrays.items()}):
+        array, extent = arrays[name], Extent.of(source, arrays[name].member)
+        shape, size = array.info.shape, array.dtype.itemsize
+        if array.member.compressed or not array.dtype.isnative or array.start % size:
+            tile = Tile((0,) * len(shape), shape, extent, functools.partial(_decode_npy, array))
+            stored[name] = Stored(array.info, Tiled([tile]))
+        else:
+            strides = layout.c_strides(shape[::-1])[::-1] if array.fortran else None
+            stored[name] = Stored(array.info, View(extent, array.start // size, strides))
+    return stored
+
+
+def _decode_npy(array: npz.Array, raw: memoryview) -> Array:
+    content = zips.inflated(array.member, raw)
+    order: Any = "F" if array.fortran else "C"
+    return np.ndarray(array.info.shape, array.dtype, content, array.start, order=order)
+
+
+def _flax(checkpoint: msgpack.FlaxFile, choose: Choose) -> dict[str, Stored]:
+    source = _source(checkpoint.data)
+    return {name: _packed(source, checkpoint.arrays[name]) for name in choose(checkpoint.tensors())}
+
+
+def _packed(source: Source, array: msgpack.Array) -> Stored:
+    tiles, done, size = [], 0, layout.item_size(array.info.dtype)
+    for start, length in array.starts:
+        tiles.append(Tile((done,), (length // size,), Extent(source, start, length)))
+        done += length // size
+    return Stored(array.info, Tiled(tiles, shape=(done,)))
+
+
+def _pytree(checkpoint: Pytree, choose: Choose) -> dict[str, Stored]:
+    leaves, folder = checkpoint.leaves(), checkpoint.folder
+    in_zarr = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, InZarr)}
+    arrays = dict(zip(in_zarr, folder.each(checkpoint.describe, in_zarr.values()), strict=True))
+
+    def locate(name: str) -> Stored:
+        leaf = leaves[name]
+        if isinstance(leaf, InMsgpack):
+            return _packed(folder.open(leaf.file), leaf.array)
+        return _zarr(checkpoint, leaf, arrays[name])
+
+    infos = {
+        n: leaf.array.info if isinstance(leaf, InMsgpack) else arrays[n].info
+        for n, leaf in leaves.items()
+    }
+    names = choose(
+        {
+            n: i._replace(bytes=math.prod(i.shape) * layout.item_size(i.dtype))
+            for n, i in infos.items()
+        }
+    )
+    return dict(zip(names, folder.each(locate, names), strict=True))
+
+
+def _zarr(checkpoint: Pytree, leaf: InZarr, array: zarr.Array) -> Stored:
+    if not array.plain or array.codec not in codecs.KNOWN:
+        raise UnknownFormatError(
+            f"Cannot load {array.path!r} of {checkpoint.folder.place}: its encoding is not one "
+            "that Orbax or T5X writes. Read it with TensorStore."
+        )
+    tiles = []
+    for chunk in checkpoint.chunks(leaf, array):
+        value = chunk.value
+        extent = (
+            Extent(checkpoint.folder.open(value.file), value.start, value.size)
+            if value.file
+            else None
+        )
+        tiles.append(
+            Tile(
+                chunk.origin,
+                array.chunk_shape,
+                extent,
+                functools.partial(_decode_chunk, array, chunk),
+            )
+        )
+    fill = float(array.fill) if array.fill in ("NaN", "Infinity", "-Infinity") else array.fill
+    info = array.info._replace(
+        bytes=math.prod(array.info.shape) * layout.item_size(array.info.dtype)
+    )
+    return Stored(info, Tiled(tiles, fill=complex(*fill) if isinstance(fill, list) else fill))
+
+
+def _decode_chunk(array: zarr.Array, chunk: zarr.Chunk, raw: memoryview) -> Array:
+    data = raw if chunk.value.file else chunk.value.inline
+    content, done = buffers.allocate(array.chunk_bytes), 0
+    try:
+        for piece in codecs.pieces(InMemory(data), array.codec):
+            done += len(piece)
+            if done > len(content):
+                break
+            content[done - len(piece) : done] = piece
+    except Malformed as error:
+        raise Malformed(f"chunk {chunk.key!r} is damaged: {error}") from None
+    if done != len(content):
+        raise Malformed(f"chunk {chunk.key!r} does not have the size of its shape")
+    return layout.as_array(content, array.info._replace(shape=array.chunk_shape))
+
+
+def _hdf5(
+    checkpoint: hdf5.KerasHdf5 | hdf5.KerasArchive, choose: Choose, hold: bool
+) -> dict[str, Stored]:
+    """HDF5's index is scattered among its data, and costs a round trip a dataset to follow.
+
+    So when all of it is wanted on the host, the file is read first, and the arrays lie in that.
+    """
+    source = _source(checkpoint.data)
+    extent = Extent(source, 0, source.size)
+    if isinstance(checkpoint, hdf5.KerasArchive):
+        extent = Extent.of(source, checkpoint.member(hdf5.WEIGHTS_MEMBER)).located()
+    held = None
+    if hold or (extent.member and extent.member.compressed):
+        held = buffers.allocate(extent.size, scratch=False)
+        fetching.read(HostLoader(), [(extent, held)])
+        held = zips.inflated(extent.member, held) if extent.member else held
+    data: Data = (
+        InMemory(held)
+        if held is not None
+        else Paged(Window(source, extent.start, extent.size), 2048)
+    )
+    with hdf5.opened(data) as file:
+        found = {
+            name: (info, hdf5.start_of(dataset)) for name, dataset, info in hdf5.datasets(file)
+        }
+    stored = {}
+    for name in choose({name: info for name, (info, _) in found.items()}):
+        info, start = found[name]
+        if start is not None and start + info.bytes > data.size:
+            raise Malformed(f"dataset {name!r} lies beyond the end of the file")
+        if start is None:
+            read = functools.partial(_read_dataset, data, name, info)
+            stored[name] = Stored(
+                info, Tiled([Tile((0,) * len(info.shape), info.shape, None, read)])
+            )
+        elif held is None:
+            stored[name] = Stored(info, View(Extent(source, extent.start + start, info.bytes)))
+        else:
+            stored[name] = Stored(info, Held(held[start : start + info.bytes]))
+    return stored
+
+
+def _read_dataset(data: Data, name: str, info: TensorInfo, _: memoryview) -> Array:
+    """For a dataset in chunks, compressed, or in the other byte order."""
+    with hdf5.opened(data, budget=1 << 62) as file:
+        array: Array = np.asarray(file[name][()])
+    return layout.as_array(array.tobytes(), info) if array.dtype.kind == "V" else array
+
+
+def _source(data: Data) -> Source:
+    assert isinstance(data, Source)
+    return data
+
+
+_BY_CLASS: dict[type, Callable[[Any, Choose], dict[str, Stored]]] = {
+    SafetensorsFile: _safetensors,
+    ShardedSafetensors: _safetensors,
+    npz.Npz: _npz,
+    msgpack.FlaxFile: _flax,
+    Pytree: _pytree,
+}

@@ -1,0 +1,155 @@
+"""The layouts of torch's files, and of the shards in a distributed checkpoint."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from cloudckpt.errors import UnknownFormatError
+from cloudckpt.formats import zip as zips
+from cloudckpt.formats.base import Malformed, TensorInfo
+from cloudckpt.formats.data import Data, InMemory
+from cloudckpt.formats.dcp import Dcp, Item
+from cloudckpt.formats.torch import LegacyFile, TorchArchive
+from cloudckpt.formats.torch_tensors import Tensor
+from cloudckpt.loaders import fetching, layout
+from cloudckpt.loaders.fetching import Extent
+from cloudckpt.loaders.host import HostLoader
+from cloudckpt.loaders.layout import Array, Stored, Tile, Tiled, View
+from cloudckpt.transfer import buffers
+from cloudckpt.transfer.source import Source
+
+Choose = Callable[[dict[str, TensorInfo]], list[str]]
+
+_SMALL_ITEM = 256 << 10
+_ITEM_EDGE = 2048
+
+
+def of_file(checkpoint: TorchArchive | LegacyFile, choose: Choose) -> dict[str, Stored]:
+    source = checkpoint.data
+    assert isinstance(source, Source)
+    swapped = False
+    if isinstance(checkpoint, TorchArchive):
+        checkpoint.check_index()
+        swapped = checkpoint.is_big_endian()
+    extents: dict[str, Extent] = {}
+    stored = {}
+    for name in choose(checkpoint.tensors()):
+        tensor = checkpoint.stored[name]
+        storage, shape = tensor.storage, tensor.info.shape
+        if storage.key not in extents:
+            if isinstance(checkpoint, TorchArchive):
+                extents[storage.key] = Extent.of(source, checkpoint.member_of(storage))
+            else:
+                extents[storage.key] = Extent(source, checkpoint.starts[storage.key], storage.size)
+        extent = extents[storage.key]
+        if swapped or tensor.lazy or (extent.member and extent.member.compressed):
+            decode = functools.partial(_decode, tensor, extent.member, swapped)
+            stored[name] = Stored(
+                tensor.info, Tiled([Tile((0,) * len(shape), shape, extent, decode)])
+            )
+        else:
+            stored[name] = Stored(tensor.info, View(extent, tensor.offset, tensor.strides))
+    return stored
+
+
+def _decode(tensor: Tensor, member: zips.Member | None, swapped: bool, raw: memoryview) -> Array:
+    content = zips.inflated(member, raw) if member else raw
+    array = layout.as_array(content, tensor.info, tensor.offset, tensor.strides)
+    array = array.byteswap() if swapped else array
+    array = np.conj(array) if "conj" in tensor.lazy else array
+    return np.negative(array) if "neg" in tensor.lazy else array
+
+
+def of_dcp(checkpoint: Dcp, choose: Choose) -> dict[str, Stored]:
+    infos, shapes = checkpoint.tensors(), checkpoint.shard_infos()
+    names = choose(infos)
+    wanted = set(names)
+    # A shard that several ranks hold is listed once for each, without collectives.
+    items = list({(i.name, i.origin): i for i in checkpoint.items if i.name in wanted}.values())
+    for item in items:
+        if item.transformed:
+            raise UnknownFormatError(
+                f"Cannot load {checkpoint.folder.place}: it was saved with a DCP extension. "
+                "Read it with torch.distributed.checkpoint.load."
+            )
+        if item.origin is None or (item.name, item.origin) not in shapes:
+            raise Malformed(f"its .metadata does not describe a shard of {item.name!r}")
+    archives = _edges_of(checkpoint, [item for item in items if item.size > _SMALL_ITEM])
+    tiles: dict[str, list[Tile]] = {name: [] for name in names}
+    for item in items:
+        with checkpoint.folder.blaming(item.file):
+            source, info = checkpoint.folder.open(item.file), shapes[item.name, item.origin]
+            tiles[item.name].append(_tile(source, item, info, archives.get(item)))
+    return {name: Stored(infos[name], Tiled(tiles[name])) for name in names}
+
+
+def _tile(source: Source, item: Item, info: TensorInfo, edges: Data | None) -> Tile:
+    """A large shard that is stored in C order can be read straight into its place."""
+    origin, whole = item.origin or (), Extent(source, item.start, item.size)
+    if item.size == info.bytes:  # Bare bytes, in a safetensors file.
+        return Tile(origin, info.shape, whole)
+    if edges is not None:
+        archive, tensor = _opened(edges, info)
+        member = archive.member_of(tensor.storage)
+        plain = not (tensor.lazy or tensor.offset or member.compressed or archive.is_big_endian())
+        if plain and member.size == info.bytes and layout.is_c_order(info.shape, tensor.strides):
+            start = item.start + member.locate(edges.read)
+            return Tile(origin, info.shape, Extent(source, start, member.size, member))
+    return Tile(origin, info.shape, whole, functools.partial(_decode_item, source, info))
+
+
+def _opened(data: Data, info: TensorInfo) -> tuple[TorchArchive, Tensor]:
+    members = zips.members(data)
+    root = members[0].name.partition("/")[0] + "/" if members else ""
+    archive = TorchArchive(data, root, None, scripted=False)
+    archive.members = members
+    archive.check_index()
+    tensor = archive.stored.get("")
+    if tensor is None or (math.prod(tensor.info.shape), tensor.info.dtype) != (
+        math.prod(info.shape),
+        info.dtype,
+    ):
+        raise Malformed("a shard is not the tensor that .metadata describes")
+    return archive, tensor
+
+
+def _decode_item(source: Source, info: TensorInfo, raw: memoryview) -> Array:
+    try:
+        archive, tensor = _opened(InMemory(raw), info)
+        member = archive.member_of(tensor.storage)
+        start = member.locate(archive.data.read)
+        content = raw[start : start + member.stored_size]
+        zips.check_all([member], archive.data.read)
+        return _decode(tensor, member, archive.is_big_endian(), content).reshape(info.shape)
+    except Malformed as error:
+        raise source.corrupt(str(error)) from None
+
+
+class _Edges:
+    """An item whose two ends, where its pickle and directory are, have been fetched."""
+
+    def __init__(self, source: Source, item: Item) -> None:
+        self.source, self.item, self.size = source, item, item.size
+        self.head, self.tail = buffers.allocate(_ITEM_EDGE), buffers.allocate(_ITEM_EDGE)
+
+    def read(self, start: int, size: int) -> bytes:
+        size = max(min(size, self.size - start), 0)
+        if start + size <= _ITEM_EDGE:
+            return bytes(self.head[start : start + size])
+        if (inside := start - (self.size - _ITEM_EDGE)) >= 0:
+            return bytes(self.tail[inside : inside + size])
+        return self.source.read(self.item.start + start, size)
+
+
+def _edges_of(checkpoint: Dcp, items: list[Item]) -> dict[Item, Data]:
+    """One item's end and the next one's start share a request."""
+    found = {item: _Edges(checkpoint.folder.open(item.file), item) for item in items}
+    targets: list[Any] = []
+    for item, edges in found.items():
+        targets.append((edges.source, item.start, edges.head))
+        targets.append((edges.source, item.start + item.size - _ITEM_EDGE, edges.tail))
+    fetching.fill(HostLoader(), targets, crc32=False)
+    return dict(found)

@@ -1,0 +1,161 @@
+"""torch's devices and host memory, as the core's loaders and snapshots use them."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterator
+
+import torch
+
+from cloudckpt import libc
+from cloudckpt.loaders.device import Bytes, Event, Span
+from cloudckpt.loaders.host import HostLoader
+from cloudckpt.loaders.memory import Memory, memory_for
+from cloudckpt.options import MIB
+from cloudckpt.process import PerProcess
+from cloudckpt.transfer import buffers
+from cloudckpt.transfer.place import Place
+
+log = logging.getLogger("cloudckpt")
+
+
+def flat(view: memoryview) -> torch.Tensor:
+    if not view:
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    return torch.frombuffer(view, dtype=torch.uint8)
+
+
+class HostMemory:
+    """Each buffer is torch's own allocation, so it can be resized, and is freed by itself."""
+
+    loader = HostLoader()
+    on_host = True
+
+    def allocate(self, size: int) -> tuple[torch.Tensor, Bytes]:
+        buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
+        if size >= MIB:
+            libc.prefer_huge_pages(buffer.data_ptr(), size)
+        return buffer, buffers.foreign(buffer.data_ptr(), size, buffer)
+
+    def adopt(self, view: memoryview) -> torch.Tensor:
+        return flat(view)
+
+
+class _Done:
+    def synchronize(self) -> None:
+        pass
+
+
+class BlockingDevice:
+    """Any device of torch's, by copies that are done when they return."""
+
+    is_cuda = False
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def allocate(self, size: int) -> torch.Tensor:
+        # Made under inference mode, it could not be written by the threads that fill it.
+        with torch.inference_mode(False):
+            return torch.empty(size, dtype=torch.uint8, device=self.device)
+
+    def address(self, buffer: torch.Tensor) -> int:
+        return buffer.data_ptr()
+
+    def pin(self, view: memoryview) -> Callable[[], None]:
+        return lambda: None
+
+    def follow_caller(self) -> None:
+        backend = getattr(torch, self.device.type, None)
+        if self.device.type != "cpu" and hasattr(backend, "synchronize"):
+            backend.synchronize()  # type: ignore[union-attr]
+
+    def make_current(self) -> None:
+        pass
+
+    def upload(self, target: Span, source: memoryview) -> None:
+        _tensor(target).copy_(flat(source))
+
+    def download(self, target: memoryview, source: Span) -> None:
+        flat(target).copy_(_tensor(source))
+
+    def record(self) -> Event:
+        return _Done()
+
+
+class CudaDevice(BlockingDevice):
+    is_cuda = torch.version.hip is None
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._stream = torch.cuda.Stream(device)
+
+    def pin(self, view: memoryview) -> Callable[[], None]:
+        """In place, since torch's pinned allocator would round a snapshot up to a power of two."""
+        runtime, start = torch.cuda.cudart(), buffers.address(view)
+        with torch.cuda.device(self.device):
+            if int(runtime.cudaHostRegister(start, len(view), _PORTABLE)):
+                log.warning("Could not page-lock %d MB, so copies are slower.", len(view) // MIB)
+                with contextlib.suppress(RuntimeError):  # CUDA reports it once more, here.
+                    torch.zeros(1, device=self.device)
+                return lambda: None
+        return functools.partial(_unpin, start, view)
+
+    def follow_caller(self) -> None:
+        self._stream.wait_stream(torch.cuda.current_stream(self.device))
+
+    def make_current(self) -> None:
+        torch.cuda.set_device(self.device)
+        self._stream.query()  # The context is bound by a thread's first call.
+
+    def upload(self, target: Span, source: memoryview) -> None:
+        with torch.cuda.stream(self._stream):
+            _tensor(target).copy_(flat(source), non_blocking=True)
+
+    def download(self, target: memoryview, source: Span) -> None:
+        with torch.cuda.stream(self._stream):
+            flat(target).copy_(_tensor(source), non_blocking=True)
+
+    def record(self) -> Event:
+        event = torch.cuda.Event(blocking=True)
+        event.record(self._stream)
+        return event
+
+
+_PORTABLE = 1
+_devices: PerProcess[dict[torch.device, BlockingDevice]] = PerProcess(dict)
+
+
+def device_for(device: torch.device) -> BlockingDevice:
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    known = _devices.get()
+    if device not in known:
+        known[device] = (CudaDevice if device.type == "cuda" else BlockingDevice)(device)
+    return known[device]
+
+
+@contextlib.contextmanager
+def memory_on(place: Place, device: torch.device) -> Iterator[Memory]:
+    """The memory for tensors that are bound for `device`."""
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise ValueError(
+            f"Cannot load {place} onto {device}: torch finds no CUDA device. Use 'cpu'."
+        )
+    wanted = place.options.loader
+    on_host = wanted == "host" or (device.type == "cpu" and wanted != "ring")
+    host: Memory = HostMemory()
+    # cuFile makes its device current, also on the caller's thread.
+    keeping = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    with keeping, memory_for(place, None if on_host else device_for(device), host) as memory:
+        yield memory
+
+
+def _unpin(start: int, view: memoryview) -> None:
+    """`view` is here to keep the memory mapped until now."""
+    torch.cuda.cudart().cudaHostUnregister(start)
+
+
+def _tensor(span: Span) -> torch.Tensor:
+    buffer: torch.Tensor = span.buffer
+    return buffer[span.start : span.start + span.size]
