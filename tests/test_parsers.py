@@ -66,6 +66,50 @@ def test_mutations_give_our_errors_only(target):
     check()
 
 
+def with_one_value_replaced(tree):
+    yield from [None, -1, 0, 1 << 70, 0.5, "", "<U9", [], [0, 0], [[]], {}]
+    if isinstance(tree, dict | list):
+        for key in tree if isinstance(tree, dict) else range(len(tree)):
+            for value in with_one_value_replaced(tree[key]):
+                changed = tree.copy()
+                changed[key] = value
+                yield changed
+
+
+@pytest.mark.parametrize(
+    ("name", "end"),
+    [
+        ("zarr2", "w/.zarray"),
+        ("zarr2", "_METADATA"),
+        ("zarr3_sharded", "zarr.json"),
+        ("safetensors_shards", "index.json"),
+        ("json_only/3", "_CHECKPOINT_METADATA"),
+    ],
+)
+def test_json_of_the_wrong_shape_gives_our_errors_only(name, end, tmp_path):
+    """Mutated bytes are seldom still JSON, so they do not get this far."""
+    made = sample(name)
+    write(tmp_path, files := made.files())
+    file = next(each for each in files if each.endswith(end))
+    refused = 0
+    for tree in with_one_value_replaced(json.loads(files[file])):
+        (tmp_path / file).write_text(json.dumps(tree))
+        refused += look(tmp_path / made.path.name) is None
+    assert refused
+
+
+@pytest.mark.parametrize(
+    "descr",
+    ["'f4,,'", "()", "('f4', -1)", "[('a', 'f4', 10**30)]", "[()]", "{[]}", "'V99999999999'"],
+)
+def test_an_impossible_npy_dtype_is_refused(descr, tmp_path):
+    header = f"{{'descr': {descr}, 'fortran_order': False, 'shape': (1,)}}\n".encode()
+    npy = b"\x93NUMPY\1\0" + struct.pack("<H", len(header)) + header
+    write(tmp_path, {"x": zipped({"a.npy": npy})})
+    with pytest.raises(CorruptCheckpointError, match="member 'a.npy'"):
+        cloudckpt.verify(tmp_path / "x")
+
+
 @pytest.mark.parametrize("name", ["state.pt", "legacy.pt", "model.safetensors", "files.sds"])
 def test_no_truncation_looks_complete(name, tmp_path):
     data, path = sample(name).path.read_bytes(), tmp_path / name

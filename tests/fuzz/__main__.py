@@ -21,7 +21,8 @@ def start(name, seconds):
     for number, case in enumerate(TARGETS[name].cases()):
         (inputs / f"seed-{number}").write_bytes(bytes([number]) + case.seed)
     flags = [f"-max_total_time={seconds}", f"-artifact_prefix={inputs}-", "-print_final_stats=1"]
-    flags += ["-rss_limit_mb=1024", "-max_len=32768"]
+    # A folder's other files cover what a seed does, so libFuzzer would drop it as nothing new.
+    flags += ["-keep_seed=1", "-rss_limit_mb=1024", "-max_len=32768"]
     command = [sys.executable, "-m", "tests.fuzz.worker", name, inputs, *flags]
     with open(f"{inputs}.log", "w") as log:
         return subprocess.Popen(command, stdout=log, stderr=log)
