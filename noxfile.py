@@ -20,6 +20,7 @@ ROOT = Path(__file__).resolve().parent
 PINS = ROOT / "constraints" / "main.txt"
 DATAFLUX_PINS = ROOT / "constraints" / "dataflux.txt"
 OLDEST_PINS = ROOT / "constraints" / "lightning-oldest.txt"
+TENSORFLOW_PINS = ROOT / "constraints" / "tensorflow.txt"
 
 # Code that needs an extra, and the extra that its error must name.
 NEEDS_EXTRA = {
@@ -29,6 +30,7 @@ NEEDS_EXTRA = {
 }
 FRAMEWORKS_AND_SDKS = {"boto3", "botocore", "google", "lightning", "pytorch_lightning", "torch"}
 LIGHTNING_VARIANTS = ["oldest", "standalone", "fsspec"]
+FORMAT_TESTS = [f"tests/test_{n}.py" for n in ("formats", "formats_requests", "parsers", "verify")]
 
 
 @nox.session
@@ -61,6 +63,31 @@ def lightning(session: nox.Session, variant: str) -> None:
     install(session, f"lightning-{variant}", extras="azure,s3,torch", pins=pins)
     files = sorted(ROOT.glob("tests/test_lightning*.py"))
     session.run("pytest", "-n", "2", *files, *session.posargs)
+
+
+@nox.session
+def formats(session: nox.Session) -> None:
+    """Test the formats with samples from Keras, Flax and Orbax too, which `tests` skips."""
+    install(session, "formats", extras="all")
+    session.run("pytest", *FORMAT_TESTS, *session.posargs)
+
+
+@nox.session
+def tensorflow(session: nox.Session) -> None:
+    """Test the formats with samples from TensorFlow and Keras 2 too, which `tests` skips."""
+    install(session, "tensorflow", extras="all")
+    python = make_environment(session, session.cache_dir / "tensorflow")
+    pip_install(session, python, *group("tensorflow-writer"), pins=TENSORFLOW_PINS)
+    with tempfile.TemporaryDirectory() as folder:
+        session.run(python, "-m", "tests.samples", folder, "with_tensorflow", external=True)
+        session.run("pytest", *FORMAT_TESTS, *session.posargs, env={"CLOUDCKPT_SAMPLES": folder})
+
+
+@nox.session
+def fuzz(session: nox.Session) -> None:
+    """Run every parser under atheris for 600 s, or as in `nox -s fuzz -- 60 zip ocdbt`."""
+    install(session, "fuzz", extras="all")
+    session.run("python", "-m", "tests.fuzz", *session.posargs)
 
 
 @nox.session
