@@ -1,6 +1,7 @@
 import io
 import os
 import time
+import zipfile
 from datetime import timedelta
 
 import pytest
@@ -330,3 +331,11 @@ def test_a_plan_yields_to_what_has_happened_since(disk):
 def test_bad_rules_remove_nothing(disk, rules):
     with pytest.raises(ValueError, match="keep_|older_than"):
         cloudckpt.prune(disk.root, **rules)
+
+
+def test_a_large_zip_of_data_is_never_pruned(disk):
+    for step in (1, 2):
+        with zipfile.ZipFile(disk.url(f"data-{step}.zip"), "w") as archive:
+            for name in ("labels.npy", *(f"images/{n:040}.jpg" for n in range(3000))):
+                archive.writestr(name, b"")
+    assert cloudckpt.list_checkpoints(disk.root) == cloudckpt.prune(disk.root, keep_last=0) == []

@@ -9,7 +9,14 @@ import numpy as np
 
 from cloudckpt.formats import zip as zips
 from cloudckpt.formats.archive import Archive
-from cloudckpt.formats.base import Format, Malformed, TensorInfo, dimensions, parsing
+from cloudckpt.formats.base import (
+    Format,
+    Malformed,
+    NotACheckpoint,
+    TensorInfo,
+    dimensions,
+    parsing,
+)
 from cloudckpt.formats.data import Data, Paged
 from cloudckpt.transfer.tasks import parallel
 
@@ -33,6 +40,11 @@ class Npz(Archive):
     def __init__(self, data: Data, concurrency: int) -> None:
         super().__init__(data)
         self._concurrency = concurrency
+
+    def check_whole(self) -> None:
+        # A huge directory is not read for detection, so only the first member has been seen.
+        if not all(member.name.endswith(".npy") for member in self.members):
+            raise NotACheckpoint("an ordinary zip archive that starts with a .npy file")
 
     def tensors(self) -> dict[str, TensorInfo]:
         return {name: array.info for name, array in self.arrays().items()}
