@@ -30,7 +30,10 @@ NEEDS_EXTRA = {
 }
 FRAMEWORKS_AND_SDKS = {"boto3", "botocore", "google", "lightning", "pytorch_lightning", "torch"}
 LIGHTNING_VARIANTS = ["oldest", "standalone", "fsspec"]
-FORMAT_TESTS = [f"tests/test_{n}.py" for n in ("formats", "formats_requests", "parsers", "verify")]
+FORMAT_TESTS = [
+    f"tests/test_{n}.py"
+    for n in ("formats", "formats_requests", "parsers", "verify", "load_arrays", "cli_export")
+]
 
 
 @nox.session
@@ -113,6 +116,13 @@ def finetune(session: nox.Session) -> None:
     """Fine-tune distilgpt2, kill it, resume it, and compare with a run that never stopped."""
     install(session, "finetune")
     session.run("python", "-m", "examples.kill_and_resume", *session.posargs)
+
+
+@nox.session
+def gpt2(session: nox.Session) -> None:
+    """Copy GPT-2's weights to an embedded bucket server, and load them back."""
+    install(session, "finetune")
+    session.run("python", "-m", "examples.load_gpt2")
 
 
 @nox.session

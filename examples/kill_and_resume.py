@@ -21,6 +21,7 @@ import torch
 
 from tests.servers import Server, available, start
 
+MODEL = "distilbert/distilgpt2"
 SERVERS = ("gcs", "minio")
 PATIENCE = 900  # Seconds until the first checkpoint.
 
@@ -57,6 +58,23 @@ def check(server: Server, reference: list[Path]) -> None:
     require(names == [path.name for path in reference], f"Unexpected checkpoints: {names}")
     for path in reference:
         compare(server, f"{bucket}/{path.name}", path)
+    export(f"{bucket}/{reference[-1].name}", reference[-1])
+
+
+def export(url: str, reference: Path) -> None:
+    """The last step to a model that can be served."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["--only", "state_dict/*", "--strip-prefix", "state_dict/model."]
+        command = ["cloudckpt", "export", url, f"{folder}/model.safetensors", *flags]
+        subprocess.run([sys.executable, "-m", *command], check=True)
+        AutoConfig.from_pretrained(MODEL).save_pretrained(folder)
+        served = AutoModelForCausalLM.from_pretrained(folder).state_dict()
+        trained = torch.load(reference, mmap=True)["state_dict"]
+        same = all(same_bits(tensor, trained[f"model.{name}"]) for name, tensor in served.items())
+    require(same, "The exported model is not the one that was trained.")
+    print(f"  transformers opens the export: {len(served)} tensors, bit for bit")
 
 
 def kill_once_durable(server: Server, bucket: str) -> None:

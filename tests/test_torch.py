@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.utils.serialization import config
 
 import cloudckpt
 import cloudckpt.torch
@@ -98,7 +99,9 @@ def test_the_archive_has_the_members_that_torch_save_writes(tmp_path):
     )
     assert ours.namelist() == stock.namelist()
     for name in ours.namelist():
-        assert name.endswith("serialization_id") or ours.read(name) == stock.read(name)
+        assert name.endswith(("serialization_id", "storage_alignment")) or ours.read(
+            name
+        ) == stock.read(name)
 
 
 @pytest.mark.parametrize("own_crcs", [True, False])
@@ -107,8 +110,12 @@ def test_every_member_has_its_crc_even_if_its_bytes_look_like_zip_records(
 ):
     assert capture._own_crcs_are_right()
     monkeypatch.setattr(capture, "_own_crcs_are_right", lambda: own_crcs)
-    decoys = [b"PK\7\x08" + bytes(4) + n.to_bytes(4, "little") * 2 for n in range(70)]
+    decoys = [
+        b"PK\7\x08" + bytes(4) + n.to_bytes(4, "little") * 2
+        for n in (*range(70), *range(3950, 4096))
+    ]
     state = [torch.tensor(list(d), dtype=torch.uint8) for d in (*decoys, b"PK\1\2", b"")]
+    monkeypatch.setattr(config.save, "storage_alignment", 4096)
     cloudckpt.torch.save(state, tmp_path / "a.pt")
 
     ours, stock = (

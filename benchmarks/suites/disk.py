@@ -45,21 +45,21 @@ def _measure(bench: Bench, report: Report, contender: Contender, folder: str) ->
     load = partial(job, "benchmarks.jobs:load", url=paths[-1], digest=saved.pop("digest"))
     record(saved)
     if contender is not CLOUDCKPT:  # The plugin loads as `cloudckpt.torch` does.
-        _evict(paths[-1])
+        evict(paths[-1])
         if cold := load():
             record({"cold_load": cold["load"]})
         _cache(paths[-1])
         record(load())
 
 
-def _evict(path: str) -> None:
+def evict(path: str) -> None:
     with open(path, "rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _cache(path: str) -> None:
-    _evict(path)  # The cache is then filled the same way, whoever read the file last.
+    evict(path)  # The cache is then filled the same way, whoever read the file last.
     with open(path, "rb") as file:
         while file.read(1 << 20):
             pass

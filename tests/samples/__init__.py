@@ -15,6 +15,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
 ROOT = Path(__file__).resolve().parents[2]
 CORPUS = ROOT.parent / "shared" / "corpus"
 NEEDS = {
@@ -33,6 +35,7 @@ class Sample:
     path: Path
     format: str
     tensors: dict
+    sums: dict
 
     def files(self):
         return files_of(self.path)
@@ -42,6 +45,16 @@ def files_of(path):
     """The bytes of a file, or of each in a folder, by a name that starts with the path's own."""
     paths = [path] if path.is_file() else sorted(filter(Path.is_file, path.rglob("*")))
     return {str(each.relative_to(path.parent)): each.read_bytes() for each in paths}
+
+
+def weighted_sum(array):
+    """Weighs each element by its place in C order, so that a wrong stride or shard shows."""
+    try:
+        values = np.asarray(array.detach().double() if hasattr(array, "detach") else array)
+        values = values.astype(np.float64).ravel()
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    return float(values @ np.arange(1, values.size + 1))
 
 
 def maker(format, name=None):
@@ -70,8 +83,8 @@ def lacking(name):
 def get(name):
     group, format, _ = makers()[name]
     tensors = _made(group)[name]
-    shapes = {key: (tuple(shape), dtype) for key, (shape, dtype) in tensors.items()}
-    return Sample(folder() / name, format, shapes)
+    shapes = {key: (tuple(shape), dtype) for key, (shape, dtype, _) in tensors.items()}
+    return Sample(folder() / name, format, shapes, {key: t[2] for key, t in tensors.items()})
 
 
 def folder():

@@ -18,7 +18,7 @@ def main(folder, chosen):
 
 
 def described(array):
-    return list(array.shape), str(array.dtype).removeprefix("torch.")
+    return list(array.shape), str(array.dtype).removeprefix("torch."), samples.weighted_sum(array)
 
 
 main(Path(sys.argv[1]).resolve(), sys.argv[2])

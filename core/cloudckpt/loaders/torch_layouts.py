@@ -12,6 +12,7 @@ from cloudckpt.formats import zip as zips
 from cloudckpt.formats.base import Malformed, TensorInfo
 from cloudckpt.formats.data import Data, InMemory
 from cloudckpt.formats.dcp import Dcp, Item
+from cloudckpt.formats.safetensors import SafetensorsFile
 from cloudckpt.formats.torch import LegacyFile, TorchArchive
 from cloudckpt.formats.torch_tensors import Tensor
 from cloudckpt.loaders import fetching, layout
@@ -77,20 +78,31 @@ def of_dcp(checkpoint: Dcp, choose: Choose) -> dict[str, Stored]:
             )
         if item.origin is None or (item.name, item.origin) not in shapes:
             raise Malformed(f"its .metadata does not describe a shard of {item.name!r}")
-    archives = _edges_of(checkpoint, [item for item in items if item.size > _SMALL_ITEM])
+    # Items without an archive around them are in safetensors files, whose headers place them.
+    bare = {item for item in items if item.size == shapes[item.name, item.origin].bytes}
+    headers = {item.file: SafetensorsFile(checkpoint.folder.open(item.file)) for item in bare}
+    archives = _edges_of(checkpoint, [i for i in items if i.size > _SMALL_ITEM and i not in bare])
     tiles: dict[str, list[Tile]] = {name: [] for name in names}
     for item in items:
         with checkpoint.folder.blaming(item.file):
             source, info = checkpoint.folder.open(item.file), shapes[item.name, item.origin]
-            tiles[item.name].append(_tile(source, item, info, archives.get(item)))
+            if item in bare:
+                tiles[item.name].append(_bare_tile(source, item, info, headers[item.file]))
+            else:
+                tiles[item.name].append(_tile(source, item, info, archives.get(item)))
     return {name: Stored(infos[name], Tiled(tiles[name])) for name in names}
+
+
+def _bare_tile(source: Source, item: Item, info: TensorInfo, file: SafetensorsFile) -> Tile:
+    entry = file.entries.get(item.name)
+    if entry is None or entry.info != info:
+        raise Malformed(f"the shard of {item.name!r} is not the one that .metadata describes")
+    return Tile(item.origin or (), info.shape, Extent(source, entry.start, info.bytes))
 
 
 def _tile(source: Source, item: Item, info: TensorInfo, edges: Data | None) -> Tile:
     """A large shard that is stored in C order can be read straight into its place."""
     origin, whole = item.origin or (), Extent(source, item.start, item.size)
-    if item.size == info.bytes:  # Bare bytes, in a safetensors file.
-        return Tile(origin, info.shape, whole)
     if edges is not None:
         archive, tensor = _opened(edges, info)
         member = archive.member_of(tensor.storage)
