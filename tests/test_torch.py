@@ -115,16 +115,17 @@ def test_every_member_has_its_crc_even_if_its_bytes_look_like_zip_records(
         for n in (*range(70), *range(3950, 4096))
     ]
     state = [torch.tensor(list(d), dtype=torch.uint8) for d in (*decoys, b"PK\1\2", b"")]
-    monkeypatch.setattr(config.save, "storage_alignment", 4096)
-    cloudckpt.torch.save(state, tmp_path / "a.pt")
+    with config.patch("save.storage_alignment", 4096):
+        cloudckpt.torch.save(state, tmp_path / "a.pt")
+        expected = stock_bytes(state)
 
     ours, stock = (
         zipfile.ZipFile(tmp_path / "a.pt"),
-        zipfile.ZipFile(io.BytesIO(stock_bytes(state))),
+        zipfile.ZipFile(io.BytesIO(expected)),
     )
     assert ours.testzip() is None
     end = stock.infolist()[-1].header_offset  # The last member is torch's id of the save.
-    assert (tmp_path / "a.pt").read_bytes()[:end] == stock_bytes(state)[:end]
+    assert (tmp_path / "a.pt").read_bytes()[:end] == expected[:end]
 
 
 def test_a_background_save_holds_the_state_at_the_call(gcs, intercept):
