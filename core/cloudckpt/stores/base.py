@@ -21,6 +21,8 @@ class Limits:
     max_part_size: int = 4000 * MIB
     equal_parts: bool = False
     """Whether the server insists that every part but the last has one size."""
+    takes_crc32c: bool = True
+    """If not, none is worked out, and the store is given 0."""
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ def _translated() -> Iterator[None]:
 
 
 class LocalStore:
-    limits = Limits(max_parts=1 << 40)
+    limits = Limits(max_parts=1 << 40, takes_crc32c=False)
 
     @_translated()
     def stat(self, key: str) -> ObjectInfo:

@@ -1,13 +1,16 @@
-"""CRCs of pieces, joined into the CRC of the whole. Every function here releases the GIL."""
+"""CRCs of pieces, joined into the CRC of the whole.
+
+awscrt and zlib-ng do the work, without the GIL. A bare checkout runs without them, more slowly.
+"""
 
 import bisect
+import functools
 import threading
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from awscrt import checksums
-from zlib_ng import zlib_ng
 
 
 @dataclass(frozen=True)
@@ -30,13 +33,69 @@ class Crc:
         return value
 
 
-CRC32 = Crc(zlib_ng.crc32, checksums.combine_crc32)
-CRC32C = Crc(checksums.crc32c, checksums.combine_crc32c)
-ALGORITHMS = {
-    "crc32": CRC32,
-    "crc32c": CRC32C,
-    "crc64nvme": Crc(checksums.crc64nvme, checksums.combine_crc64nvme),
-}
+class _PlainCrc:
+    """A reflected CRC in Python. The highest bit of a polynomial stands for x to the power of 0."""
+
+    def __init__(self, bits: int, polynomial: int) -> None:
+        self._one, self._mask, self._polynomial = 1 << bits - 1, (1 << bits) - 1, polynomial
+        self._table = [self._times(self._one >> 8, byte) for byte in range(256)]
+        self._shift = functools.lru_cache(1024)(self._shift_by)
+
+    def update(self, view: memoryview, value: int) -> int:
+        value ^= self._mask
+        for byte in view:
+            value = self._table[(value ^ byte) & 0xFF] ^ value >> 8
+        return value ^ self._mask
+
+    def combine(self, first: int, second: int, size: int) -> int:
+        return self._times(first, self._shift(size)) ^ second
+
+    def _shift_by(self, size: int) -> int:
+        """x to the power of the bits in `size` bytes."""
+        result, square = self._one, self._one >> 8
+        while size:
+            if size & 1:
+                result = self._times(result, square)
+            square, size = self._times(square, square), size >> 1
+        return result
+
+    def _times(self, first: int, second: int) -> int:
+        product = 0
+        while first:
+            if first & self._one:
+                product ^= second
+            first = first << 1 & self._mask
+            second = second >> 1 ^ (self._polynomial if second & 1 else 0)
+        return product
+
+
+def _crc32_update() -> Callable[[memoryview, int], int]:
+    try:
+        from zlib_ng import zlib_ng
+    except ImportError:
+        return zlib.crc32
+    return zlib_ng.crc32
+
+
+def _algorithms() -> dict[str, Crc]:
+    try:
+        from awscrt import checksums
+    except ImportError:
+        crc32c, crc64 = _PlainCrc(32, 0x82F63B78), _PlainCrc(64, 0x9A6C9329AC4BC9B5)
+        return {
+            "crc32": Crc(_crc32_update(), _PlainCrc(32, 0xEDB88320).combine),
+            "crc32c": Crc(crc32c.update, crc32c.combine),
+            "crc64nvme": Crc(crc64.update, crc64.combine),
+        }
+    return {
+        "crc32": Crc(_crc32_update(), checksums.combine_crc32),
+        "crc32c": Crc(checksums.crc32c, checksums.combine_crc32c),
+        "crc64nvme": Crc(checksums.crc64nvme, checksums.combine_crc64nvme),
+    }
+
+
+ALGORITHMS = _algorithms()
+CRC32, CRC32C = ALGORITHMS["crc32"], ALGORITHMS["crc32c"]
 
 CELL = 64 << 10
 _MAX_ISLANDS = 65_536
@@ -105,7 +164,7 @@ class Repeats:
 
     def agree(self, start: int, view: memoryview) -> bool:
         """The range has to consist of whole cells, or end where the object does."""
-        crcs = [checksums.crc32c(view[at : at + CELL]) or 1 for at in range(0, len(view), CELL)]
+        crcs = [CRC32C.update(view[at : at + CELL], 0) or 1 for at in range(0, len(view), CELL)]
         seen = self._seen[start // CELL :][: len(crcs)]
         np.copyto(seen, np.array(crcs, np.uint32), where=seen == 0)
         return bool((seen == crcs).all())

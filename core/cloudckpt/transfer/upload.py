@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import TracebackType
 
 from cloudckpt.errors import CheckpointError
-from cloudckpt.stores.base import Multipart, Part
+from cloudckpt.stores.base import Limits, Multipart, Part
 from cloudckpt.transfer import buffers, sizing
 from cloudckpt.transfer.checksums import CRC32C
 from cloudckpt.transfer.place import Place, Progress
@@ -63,8 +63,9 @@ class _Draft:
             self.views.append(self._space[: self._run])
             self._space, self._run = self._space[self._run :], 0
 
-    def as_part(self, last: bool) -> Part:
-        return Part(self.number, self.offset, self.size, self.views, CRC32C.of(self.views), last)
+    def as_part(self, last: bool, limits: Limits) -> Part:
+        crc32c = CRC32C.of(self.views) if limits.takes_crc32c else 0
+        return Part(self.number, self.offset, self.size, self.views, crc32c, last)
 
 
 class Upload:
@@ -142,7 +143,8 @@ class Upload:
             self.place.clean_up(multipart.abort)
 
     def _put_whole(self) -> None:
-        whole, key, token = self._draft.as_part(last=True), self.place.key, self._token
+        whole = self._draft.as_part(last=True, limits=self._sizes.limits)
+        key, token = self.place.key, self._token
         with self._guard(self.place, False):
             self.place.commit("write", token, lambda store: store.put(key, whole, token))
         self._progress.advance(self.size)
@@ -179,7 +181,7 @@ class Upload:
             self._tasks.concurrency = min(limit, self._tasks.concurrency)
 
     def _send(self, multipart: Multipart, draft: _Draft, last: bool) -> None:
-        part = draft.as_part(last)
+        part = draft.as_part(last, self._sizes.limits)
         self.place.call("write", lambda _: multipart.put_part(part), size=part.size)
         self._crcs[part.number] = part.crc32c, part.size
         if draft.buffer is not None:
