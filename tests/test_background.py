@@ -13,6 +13,7 @@ from cloudckpt.background.saver import Payload, Saver
 from cloudckpt.background.snapshot import Snapshot
 from cloudckpt.transfer import buffers
 from cloudckpt.transfer.place import Place
+from tests.device_double import DeviceDouble
 
 
 def blocks(*sizes, seed=0):
@@ -32,21 +33,9 @@ def payload(parts, gate=None, fail=False):
     return lambda: Payload(parts, 0, write)
 
 
-class Device:
-    """Memory that can only be reached by copying."""
-
-    def __init__(self, data):
-        self.data = data
-
-    def __len__(self):
-        return len(self.data)
-
-    def read(self, start, into):
-        into[:] = self.data[start : start + len(into)]
-
-
-@pytest.mark.parametrize("wrap", [lambda block: block, Device], ids=["host", "device"])
-def test_a_snapshot_copies_every_block_and_reuses_its_memory(wrap):
+@pytest.mark.parametrize("on_device", [False, True], ids=["host", "device"])
+def test_a_snapshot_copies_every_block_and_reuses_its_memory(on_device):
+    wrap = DeviceDouble().holding if on_device else lambda block: block
     snapshot, addresses = Snapshot(), set()
     for seed in range(2):
         state = blocks(20_000_000, 0, 3, 9_000_001, seed=seed)

@@ -96,7 +96,8 @@ class Snapshot:
             return False
         try:
             # Untouched pages cost nothing, and let the state grow a little without starting over.
-            self._memory = buffers.allocate(size + size // 16)
+            # Below a MiB it would share pages with the heap, and pinning takes whole pages.
+            self._memory = buffers.allocate(max(size + size // 16, MIB))
         except (OSError, MemoryError):
             return False
         return True
@@ -109,13 +110,15 @@ def _waiting_for(blocks: Sequence[Block]) -> Iterator[list[Device]]:
     Letting it go on any sooner would need every in-place write to wait, BatchNorm's included.
     """
     devices = list({block.device: None for block in blocks if isinstance(block, Span)})
-    for device in devices:
-        device.follow_caller()
-    try:
-        yield devices
-    finally:
+    with contextlib.ExitStack() as waits:
         for device in devices:
-            device.record().synchronize()
+            device.follow_caller()
+            waits.callback(_drain, device)
+        yield devices
+
+
+def _drain(device: Device) -> None:
+    device.record().synchronize()
 
 
 def _shares(pairs: list[tuple[Block, memoryview]]) -> list[list[_Piece]]:

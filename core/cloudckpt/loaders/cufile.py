@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from cloudckpt.errors import CheckpointError, ObjectChangedError
+from cloudckpt.errors import CheckpointError, CorruptCheckpointError, ObjectChangedError
 from cloudckpt.loaders import libcufile
 from cloudckpt.loaders.device import Device, Span
 from cloudckpt.loaders.fetching import Fetch, size_of
@@ -104,11 +104,19 @@ def _opened(source: Source) -> Iterator[int]:
     try:
         descriptor = os.open(source.info.key, os.O_RDONLY | getattr(os, "O_DIRECT", 0))
     except OSError as error:
+        _require_unchanged(source)
         raise libcufile.Unavailable(f"it cannot be opened for direct reads ({error})") from None
     try:
         yield descriptor
-        now = source.place.find()
-        if now is None or now.version != source.info.version:
-            raise ObjectChangedError(f"{source.url} was replaced while being read. Load it again.")
+    except CorruptCheckpointError:
+        _require_unchanged(source)  # A shorter file in its place is not damage.
+        raise
     finally:
         os.close(descriptor)
+    _require_unchanged(source)
+
+
+def _require_unchanged(source: Source) -> None:
+    now = source.place.find()
+    if now is None or now.version != source.info.version:
+        raise ObjectChangedError(f"{source.url} was replaced while being read. Load it again.")

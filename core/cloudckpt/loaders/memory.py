@@ -17,6 +17,8 @@ from cloudckpt.transfer.place import Place
 
 log = logging.getLogger("cloudckpt")
 
+_ASKED = "Options.loader asks for it"
+
 
 class Memory(Protocol):
     """A buffer is a flat array of bytes with `__dlpack__`."""
@@ -65,12 +67,16 @@ class DeviceMemory:
 
 @contextlib.contextmanager
 def memory_for(place: Place, device: Device | None, host: Memory | None = None) -> Iterator[Memory]:
-    """The memory of `device`, or else `host`, with the loader that the options allow."""
+    """The memory of `device`, with the loader that the options allow.
+
+    It is `host` without a device, and for the host loader, whose buffers the caller then moves.
+    """
     wanted = place.options.loader
-    if device is None:
+    if device is None or wanted == "host":
         if wanted == "cufile":
             raise cufile.refusal(str(place), "the tensors are not going to a CUDA device")
-        log.info("Loading %s with the host loader: the tensors stay on the host.", place)
+        reason = _ASKED if wanted == "host" else "the tensors stay on the host"
+        log.info("Loading %s with the host loader: %s.", place, reason)
         yield host or HostMemory()
         return
     with contextlib.closing(RingLoader(device, place.options.concurrency)) as ring:
@@ -84,7 +90,7 @@ def _choose(place: Place, device: Device, ring: RingLoader) -> tuple[Loader, str
     options = place.options
     demanded = options.loader == "cufile"
     if options.loader == "ring":
-        return ring, "Options.loader asks for it"
+        return ring, _ASKED
     try:
         if not place.location.is_local:
             raise libcufile.Unavailable("cuFile reads files, not buckets")
@@ -99,4 +105,4 @@ def _choose(place: Place, device: Device, ring: RingLoader) -> tuple[Loader, str
         if demanded:
             raise cufile.refusal(str(place), error) from None
         return ring, str(error)
-    return loader, "Options.loader asks for it" if demanded else "the file is local"
+    return loader, _ASKED if demanded else "the file is local"

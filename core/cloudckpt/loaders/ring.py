@@ -49,7 +49,8 @@ class RingLoader:
                     self._device.upload(target[start : start + SLOT], memory[: len(piece)])
 
     def close(self) -> None:
-        self._unpin.close()
+        with self._unpin:
+            self._device.record().synchronize()
 
     @contextlib.contextmanager
     def slot(self) -> Iterator[memoryview]:
@@ -57,8 +58,9 @@ class RingLoader:
         slot = self._free.get()
         try:
             if slot is None:
-                slot = _Slot(buffers.allocate(SLOT))
-                self._unpin.callback(self._device.pin(slot.memory))
+                memory = buffers.allocate(SLOT)
+                self._unpin.callback(self._device.pin(memory))
+                slot = _Slot(memory)
             if slot.busy_until is not None:
                 slot.busy_until.synchronize()
             try:

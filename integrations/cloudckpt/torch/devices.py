@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import os
 from collections.abc import Callable, Iterator
 
 import torch
@@ -99,7 +100,7 @@ class CudaDevice(BlockingDevice):
                 with contextlib.suppress(RuntimeError):  # CUDA reports it once more, here.
                     torch.zeros(1, device=self.device)
                 return lambda: None
-        return functools.partial(_unpin, start, view)
+        return functools.partial(_unpin, self.device, view, os.getpid())
 
     def follow_caller(self) -> None:
         self._stream.wait_stream(torch.cuda.current_stream(self.device))
@@ -109,17 +110,23 @@ class CudaDevice(BlockingDevice):
         self._stream.query()  # The context is bound by a thread's first call.
 
     def upload(self, target: Span, source: memoryview) -> None:
-        with torch.cuda.stream(self._stream):
+        with self._on_side_stream():
             _tensor(target).copy_(flat(source), non_blocking=True)
 
     def download(self, target: memoryview, source: Span) -> None:
-        with torch.cuda.stream(self._stream):
+        with self._on_side_stream():
             flat(target).copy_(_tensor(source), non_blocking=True)
 
     def record(self) -> Event:
         event = torch.cuda.Event(blocking=True)
         event.record(self._stream)
         return event
+
+    @contextlib.contextmanager
+    def _on_side_stream(self) -> Iterator[None]:
+        # Leaving `stream` alone would select a new thread's device 0, and open a context there.
+        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+            yield
 
 
 _PORTABLE = 1
@@ -151,9 +158,10 @@ def memory_on(place: Place, device: torch.device) -> Iterator[Memory]:
         yield memory
 
 
-def _unpin(start: int, view: memoryview) -> None:
-    """`view` is here to keep the memory mapped until now."""
-    torch.cuda.cudart().cudaHostUnregister(start)
+def _unpin(device: torch.device, view: memoryview, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child cannot use CUDA, and inherits no locked pages.
+        with torch.cuda.device(device):
+            torch.cuda.cudart().cudaHostUnregister(buffers.address(view))
 
 
 def _tensor(span: Span) -> torch.Tensor:
