@@ -188,14 +188,19 @@ def _leaves(tree: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...],
 
 def holds_array(data: Data) -> bool:
     """Looks only at the start, where a checkpoint has its first array."""
-    reader = Reader(Window(data, 0, min(data.size, _SEARCH)))
+    return up_to_an_array(Window(data, 0, min(data.size, _SEARCH))).saw_array
+
+
+def up_to_an_array(data: Data) -> Reader:
+    """Read as far as the first array, or as far as the data makes sense."""
+    reader = Reader(data)
     try:
         reader.read(until_array=True)
     except OverLimit:
         raise
     except Malformed:
         pass
-    return reader.saw_array
+    return reader
 
 
 class FlaxFile(Checkpoint):

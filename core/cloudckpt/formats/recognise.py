@@ -132,13 +132,7 @@ def _by_msgpack(found: Folder) -> Checkpoint | None:
     source.keep_edges(tail=False)
     if not msgpack.starts_with_map(source.read(0, 1)):
         return None
-    reader = msgpack.Reader(source)
-    try:
-        reader.read(until_array=True)
-    except OverLimit:
-        raise
-    except Malformed:
-        pass
+    reader = msgpack.up_to_an_array(source)
     head = source.read(0, _HEAD)
     # Only the start has been read, so the map's second key may be yet to come.
     two_keys = head[0] == 0x82 and set(reader.tree) <= {"version", "optimizer"}
