@@ -183,7 +183,8 @@ def _decode_batch(work: list[tuple[Array, Tile]]) -> None:
 def _box(array: Array, origin: tuple[int, ...], shape: tuple[int, ...]) -> Array:
     """Cut off where it overhangs, as a tile at the edge may."""
     edges: Any = (*(slice(at, at + size) for at, size in zip(origin, shape, strict=True)), ...)
-    return array[edges]
+    box: Array = array[edges]
+    return box
 
 
 def _aligned(view: memoryview, item_size: int) -> memoryview:
