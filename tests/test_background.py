@@ -178,7 +178,7 @@ def test_the_queue_acts_like_doing_everything_at_once(tmp_path_factory, steps):
             save = saver.save_later if action == "later" else saver.save_now
             raised = collected(save, place, payload(state, fail=fails))
             if raised and action == "later":  # An earlier failure, in place of this save.
-                unreported -= raised
+                unreported, last_failed = unreported - raised, True
                 continue
             unreported += fails - raised
             last_failed = fails

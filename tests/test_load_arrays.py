@@ -1,5 +1,6 @@
 """`load_arrays`, `load_tensors`, and `only`."""
 
+import argparse
 import collections
 import io
 import json
@@ -259,3 +260,36 @@ def test_a_device_that_is_not_there_is_explained(tmp_path):
     for load in (cloudckpt.torch.load_tensors, cloudckpt.torch.load):
         with pytest.raises(ValueError, match="a.pt onto cuda.*no CUDA device"):
             load(tmp_path / "a.pt", "cuda")
+
+
+def test_a_whole_load_checks_a_storage_of_which_only_a_slice_is_used(tmp_path):
+    data = torch_bytes({"w": torch.full((100_000,), 7.0)[:1000]})
+    (tmp_path / "a.pt").write_bytes(flipped(data, data.index(np.float32(7).tobytes() * 9)))
+    with pytest.raises(CorruptCheckpointError, match="data/0"):
+        cloudckpt.load_arrays(tmp_path / "a.pt")
+
+
+def test_a_keras_archive_that_is_read_piecemeal_is_checked_too(tmp_path):
+    weights = io.BytesIO()
+    with h5py.File(weights, "w") as file:
+        file["vars/0"] = np.zeros(100_000, np.float32)
+    with zipfile.ZipFile(tmp_path / "a.keras", "w") as archive:
+        for name in ("metadata.json", "config.json", "model.weights.h5"):
+            archive.writestr(name, weights.getvalue() if name.endswith("h5") else "{}")
+    (tmp_path / "a.keras").write_bytes(flipped((tmp_path / "a.keras").read_bytes(), 200_000))
+    with pytest.raises(CorruptCheckpointError, match="model.weights.h5"):
+        cloudckpt.torch.load_tensors(tmp_path / "a.keras", options=Options(loader="ring"))
+
+
+def test_tensors_whose_names_collide_are_all_there(tmp_path):
+    torch.save({"a/b": torch.ones(1), "a": {"b": torch.zeros(1)}}, tmp_path / "a.pt")
+    assert cloudckpt.load_arrays(tmp_path / "a.pt") == {"a/b": 1, "a/b#2": 0}
+
+
+def test_only_still_fills_a_tensor_that_an_object_shares(tmp_path):
+    shared = torch.arange(3)
+    torch.save(
+        {"a": torch.ones(1), "w": shared, "ns": argparse.Namespace(w=shared)}, tmp_path / "a"
+    )
+    loaded = cloudckpt.torch.load(tmp_path / "a", weights_only=False, only="a")
+    assert (list(loaded), loaded["ns"].w.tolist()) == (["a", "ns"], [0, 1, 2])

@@ -5,11 +5,13 @@ import zipfile
 from datetime import timedelta
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 
 import cloudckpt
 import cloudckpt.torch
+from cloudckpt import t5x
 from cloudckpt.formats import names
 from cloudckpt.retention import pins, pruning
 from cloudckpt.transfer import place
@@ -339,3 +341,60 @@ def test_a_large_zip_of_data_is_never_pruned(disk):
             for name in ("labels.npy", *(f"images/{n:040}.jpg" for n in range(3000))):
                 archive.writestr(name, b"")
     assert cloudckpt.list_checkpoints(disk.root) == cloudckpt.prune(disk.root, keep_last=0) == []
+
+
+@pytest.mark.parametrize("other", ["best.ckpt", "checkpoints/epoch=1-step=10.ckpt"])
+def test_a_run_with_an_export_at_its_top_is_not_one_checkpoint(disk, put_dcp, other):
+    for run in ("exp_1", "exp_2"):
+        put_dcp(disk, run)
+        disk.put(f"{run}/{other}", WHOLE)
+    with pytest.raises(ValueError, match="Refusing"):
+        cloudckpt.remove(disk.url("exp_1"))
+    assert cloudckpt.prune(disk.root, keep_last=1) == []
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        ("retrieval_seed1_step100.pt", "retrieval_seed2_step200.pt"),
+        ("value_net_0_step_100.pt", "value_net_1_step_100.pt"),
+        ("consolidated.00.pth", "consolidated.01.pth"),
+        ("model_tp_0.pt", "model_tp_1.pt"),
+    ],
+)
+def test_shards_and_separate_models_are_no_series(disk, files):
+    for name in files:
+        disk.put(name, WHOLE)
+    assert cloudckpt.prune(disk.root, keep_last=1) == []
+
+
+def test_prune_keeps_what_a_kept_link_leads_to(disk):
+    for step in (1, 2, 3):
+        disk.put(f"step={step}.ckpt", WHOLE)
+    os.symlink("step=1.ckpt", disk.url("best.ckpt"))
+    assert base_names(cloudckpt.prune(disk.root, keep_last=1)) == ["step=2.ckpt"]
+
+
+def test_the_steps_of_hugging_face_s_trainer(disk):
+    disk.put("training_args.bin", WHOLE)
+    for step in (500, 1000):
+        disk.put(
+            f"checkpoint-{step}/model.safetensors", safetensors.torch.save({"w": torch.ones(2)})
+        )
+        disk.put(f"checkpoint-{step}/trainer_state.json", b"{}")
+        for name in ("optimizer.pt", "rng_state_0.pth", "training_args.bin"):
+            disk.put(f"checkpoint-{step}/{name}", WHOLE)
+    assert base_names(cloudckpt.prune(disk.root, keep_last=1)) == ["checkpoint-500"]
+    assert list(cloudckpt.latest(disk.root).tensors) == ["w"]
+
+
+def test_a_failed_removal_of_a_dataset_s_state_does_not_doom_the_model(gcs, intercept, put_dcp):
+    for step in (1, 2):
+        put_dcp(gcs, f"checkpoint_{step}")
+    gcs.put("checkpoint_1/train_ds-0", b"x")
+    proxy = intercept(gcs)
+    proxy.rule = lambda request: Status(403) if request.method == "DELETE" else None
+    with pytest.raises(PermissionError):
+        t5x.remove_dataset_checkpoint(gcs.url("checkpoint_1"), "train_ds")
+    proxy.rule = None
+    assert cloudckpt.prune(gcs.root, keep_last=10) == []

@@ -95,9 +95,8 @@ class Saver:
 
     def save_now(self, place: Place, capture: Callable[[], Payload]) -> None:
         """Save from the live state. It may be the last chance, so earlier failures come after."""
-        place.require_object_name()
-        with self._lock:
-            self._latest = save = self._begin(place, capture)
+        with self._saving(place):
+            self._latest = save = _Save(place, capture)
             self._run_here(save)
             self._raise_failure()
 
@@ -108,10 +107,9 @@ class Saver:
         around: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
     ) -> Outcome:
         """Return once the state is copied. `around` is entered now and left when the save ends."""
-        place.require_object_name()
-        with self._lock:
+        with self._saving(place):
             self._raise_failure()
-            save = self._begin(place, capture)
+            save = _Save(place, capture)
             copies = self._shared(save)
             if copies is None:
                 self._wait_for_snapshot()
@@ -168,12 +166,13 @@ class Saver:
         with self._lock:
             self._snapshot.release()
 
-    def _begin(self, place: Place, capture: Callable[[], Payload]) -> _Save:
-        try:
-            return _Save(place, capture)
-        except BaseException:
+    @contextlib.contextmanager
+    def _saving(self, place: Place) -> Iterator[None]:
+        """Until it gets under way, this save counts as failed, and so lets nothing be removed."""
+        with self._lock:
             self._latest = _Save(place, lambda: Payload((), 0, lambda *_: None))
-            raise
+            place.require_object_name()
+            yield
 
     def _run_here(self, save: _Save) -> None:
         self._queue.drain()

@@ -21,15 +21,20 @@ _STEPS = [
 # Numbers at the end of a name that do not count training's progress.
 _NO_STEP = re.compile(
     r"(\d+-of-\d+|\d{4}[_-]\d\d[_-]\d\d([T_-]\d\d([_-]?\d\d)*)?|(19|20)\d{6}([T_-]\d{4,6})?"
-    r"|(?<![a-z])(rank|shard|part|seed|fold|version|v|rng_state)[_-]\d+)$",
+    r"|(?<![a-z])(rank|shard|part|seed|fold|version|v|rng_state|[tpmde]p)[_-]\d+"
+    r"|consolidated\.\d+)$",
     re.IGNORECASE,
 )
 # Other fields, such as a seed or a learning rate, tell one series from another.
 _CHANGING = re.compile(
-    r"((?:epoch|step|loss|acc|accuracy|score|metric|f1|auc|ppl|perplexity|err|error|iou|map|bleu"
-    r"|wer|reward|mae|mse|rmse|dice|psnr|fid|val[\w/]*?)[=_-]?)-?(?:\d+(?:\.\d+)?(?:e-?\d+)?|nan|inf)",
+    r"(?<![a-z])((?:epoch|step|loss|acc|accuracy|score|metric|f1|r2|auc|ppl|perplexity|err|error|iou"
+    r"|miou|map|bleu|wer|reward|mae|mse|rmse|dice|psnr|fid|val(?:id(?:ation)?)?[_/]\w+(?==))[=_-]?)"
+    r"-?(?:\d+(?:\.\d+)?(?:e-?\d+)?|nan|inf)",
     re.IGNORECASE,
 )
+_SAVED = re.compile(r"\.ckpt$|^(best|last|latest|final)(?![a-z])", re.IGNORECASE)
+# What Hugging Face's Trainer saves beside a model.
+_COMPANION = re.compile(r"training_args\.bin|(scheduler|scaler)\.pt|rng_state(_\d+)?\.pth")
 
 
 def step_of(name: str) -> int | None:
@@ -43,6 +48,15 @@ def series_of(name: str) -> str:
     if match:
         name = f"{name[: match.start(1)]}\0{name[match.end(1) :]}"
     return _CHANGING.sub("\\1\0", name)
+
+
+def looks_saved(name: str) -> bool:
+    """Whether it is named like a checkpoint of its own, rather than like a part of one."""
+    return step_of(name) is not None or _SAVED.search(name) is not None
+
+
+def is_companion(name: str) -> bool:
+    return _COMPANION.fullmatch(name) is not None
 
 
 def is_pin(name: str) -> bool:

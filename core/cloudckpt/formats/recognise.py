@@ -96,6 +96,7 @@ def folder(found: Folder) -> Checkpoint:
     steps = [name for name in found.top_folders if names.step_of(name) is not None]
     if own is not None and all(map(own.owns, steps)):
         return own
+    steps += [name for name in top if names.step_of(name) is not None]
     if own is None and not steps and (item := _orbax_item(found)):
         return orbax.Orbax(found, f"it holds the Orbax item {item!r}")
     held = [*found.top_folders, *top]
@@ -109,6 +110,8 @@ def _by_top_files(found: Folder) -> Checkpoint | None:
     if any(name in top for name in tensorflow.SAVED_MODEL):
         return tensorflow.SavedModel(found)
     if any(safetensors.INDEX.fullmatch(name) or safetensors.SHARD.fullmatch(name) for name in top):
+        return safetensors.ShardedSafetensors(found)
+    if names.step_of(found.name) is not None and safetensors.unsharded_in(found):
         return safetensors.ShardedSafetensors(found)
     if own := _by_msgpack(found):
         return own

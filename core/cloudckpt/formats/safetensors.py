@@ -22,6 +22,9 @@ INDEX = re.compile(r".*\.safetensors\.index(\.\w+)?\.json", re.DOTALL)
 SHARD = re.compile(r".*-\d+-of-\d+(\.\w+)?\.safetensors", re.DOTALL)
 MAX_HEADER = 100_000_000  # The format's own limit.
 
+_UNSHARDED = ("model.safetensors", "adapter_model.safetensors")
+_TRAINER_STATE = "trainer_state.json"
+
 DTYPES = {
     "BOOL": "bool",
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
@@ -49,6 +52,12 @@ class Entry:
 def looks_like(head: bytes) -> bool:
     size = int.from_bytes(head[:8], "little")
     return 2 <= size < 1 << 48 and re.match(rb'\{\s*("|\}|$)', head[8:64]) is not None
+
+
+def unsharded_in(folder: Folder) -> str | None:
+    """The model's one file, in a step of Hugging Face's Trainer. That writes its state last."""
+    found = [name for name in _UNSHARDED if name in folder.top_files]
+    return found[0] if found and _TRAINER_STATE in folder.top_files else None
 
 
 class SafetensorsFile(Checkpoint):
@@ -94,7 +103,7 @@ class ShardedSafetensors(Checkpoint):
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self._indexes = sorted(filter(INDEX.fullmatch, folder.top_files), key=lambda n: (len(n), n))
-        self.reason = "it holds safetensors shards" + (" and their index" if self._indexes else "")
+        self.reason = "it holds a model's safetensors files"
 
     def check_whole(self) -> None:
         _ = self.shards
@@ -103,14 +112,17 @@ class ShardedSafetensors(Checkpoint):
         return {name: shard.entries[name].info for name, shard in self.shards.items()}
 
     def commit_files(self) -> Sequence[str]:
-        return self._indexes
+        return [*self._indexes, _TRAINER_STATE]
 
     def owns(self, name: str) -> bool:
-        return bool(SHARD.fullmatch(name))
+        return bool(SHARD.fullmatch(name)) or name in _UNSHARDED
 
     @functools.cached_property
     def shards(self) -> dict[str, SafetensorsFile]:
         """For each tensor, the file that holds it."""
+        if not self._indexes and (name := unsharded_in(self.folder)):
+            file = self._shard(name)
+            return dict.fromkeys(file.entries, file)
         if not self._indexes:
             raise Malformed("its *.safetensors.index.json is missing")
         index = self._indexes[0]

@@ -39,13 +39,18 @@ class TorchArchive(Archive):
         return {name: tensor.info for name, tensor in self.stored.items()}
 
     @functools.cached_property
-    def stored(self) -> dict[str, Tensor]:
+    def pickle(self) -> tuple[Any, int]:
+        """Its top-level value, and how many operations made that."""
         member = self.member(f"{self.root}data.pkl")
         # A byte of pickle can take 200 of memory, which a tiny file must not multiply further.
         if member.size > (limit := MIB + _MAX_INFLATION * member.stored_size):
             raise OverLimit("the size that its pickle inflates to", limit)
         machine = Machine(Cursor(zips.content(self.data, member), MIB))
-        found = torch_tensors.find(machine.run(), machine.operations)
+        return machine.run(), machine.operations
+
+    @functools.cached_property
+    def stored(self) -> dict[str, Tensor]:
+        found = torch_tensors.find(*self.pickle)
         for tensor in found.values():
             if self.member_of(tensor.storage).size < tensor.storage.size:
                 raise Malformed(f"member {self.member_of(tensor.storage).name!r} is too short")

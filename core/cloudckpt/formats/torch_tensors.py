@@ -1,5 +1,6 @@
 """Finding and naming the tensors in a torch pickle."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -96,12 +97,34 @@ def find(root: Any, operations: int) -> dict[str, Tensor]:
     return search.found
 
 
+def keys_inside_objects(root: Any) -> set[str]:
+    """The storages that something other than a tensor in plain containers refers to."""
+    found: set[str] = set()
+    seen, todo = set(), [(root, False)]
+    with parsing("its pickle"):
+        while todo:
+            value, hidden = todo.pop()
+            if not isinstance(value, Node | list | tuple) or (id(value), hidden) in seen:
+                continue
+            seen.add((id(value), hidden))
+            if not isinstance(value, Node):
+                todo += [(child, hidden) for child in value]
+            elif value.kind == "persistent":
+                found.update(storage.key for storage in [storage_of(value.args[0])] if storage)
+            elif hidden or not _as_tensor(value):
+                todo += [(child, hidden or value.kind == "set") for child in value.elements]
+                todo += [(child, hidden) for child in value.flat]
+                todo += [(value.args, True), (value.state, True)]
+    return found
+
+
 class _Search:
     def __init__(self, operations: int) -> None:
         self.found: dict[str, Tensor] = {}
         # A pickle can refer to one container many times over, and so be exponentially larger.
         self._limit = self._left = 100_000 + 8 * operations
         self._path: set[int] = set()
+        self._taken: Counter[str] = Counter()
 
     def visit(self, value: Any, name: str, in_module: bool) -> None:
         self._left -= 1 + len(name) // 256
@@ -110,7 +133,9 @@ class _Search:
         if not isinstance(value, Node | list | tuple) or id(value) in self._path:
             return
         if tensor := _as_tensor(value):
-            self.found[name] = tensor
+            # Different keys can spell one name, and neither tensor may go missing.
+            self._taken[name] += 1
+            self.found[name if name not in self.found else f"{name}#{self._taken[name]}"] = tensor
             return
         if len(self._path) >= MAX_DEPTH:
             raise OverLimit("the nesting of its containers", MAX_DEPTH)

@@ -112,7 +112,7 @@ def _in_order(tensor: Stored) -> list[Extent] | None:
     whole = where.extent.located()
     if whole.size == tensor.info.bytes:
         return [whole]
-    return [Extent(whole.source, whole.start + where.offset * tensor.item_size, tensor.info.bytes)]
+    return [whole.part(where.offset * tensor.item_size, tensor.info.bytes)]
 
 
 def _streamed(extent: Extent) -> Iterator[memoryview]:

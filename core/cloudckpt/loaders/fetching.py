@@ -1,5 +1,6 @@
 """What a loader is, and the one road from wanted ranges to filled, checked memory."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -53,6 +54,12 @@ class Extent:
         if not self.guessed or self.member is None:
             return self
         return Extent(self.source, self.member.locate(self.source.read), self.size, self.member)
+
+    def part(self, start: int, size: int) -> "Extent":
+        """Some of a located extent. The member's CRC-32 is checked if the rest gets read too."""
+        if self.member:
+            self.source.watch(self.start, self.size, functools.partial(_check, self, self.member))
+        return Extent(self.source, self.start + start, size)
 
 
 def read(loader: Loader, wanted: Sequence[tuple[Extent, Bytes]]) -> None:

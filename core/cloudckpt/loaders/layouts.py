@@ -223,7 +223,7 @@ def _hdf5(
                 info, Tiled([Tile((0,) * len(info.shape), info.shape, None, read)])
             )
         elif held is None:
-            stored[name] = Stored(info, View(Extent(source, extent.start + start, info.bytes)))
+            stored[name] = Stored(info, View(extent.part(start, info.bytes)))
         else:
             stored[name] = Stored(info, Held(held[start : start + info.bytes]))
     return stored

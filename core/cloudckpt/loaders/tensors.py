@@ -113,13 +113,7 @@ def _place_views(
     for extent, views in sharing.items():
         low, high = spans[extent] or (0, extent.size)
         buffer, into = memory.allocate(high - low)
-        # Only a whole member can be checked against its CRC-32.
-        part = (
-            Extent(extent.source, located[extent].start + low, high - low)
-            if spans[extent]
-            else extent
-        )
-        wanted.append((part, into))
+        wanted.append((located[extent].part(low, high - low) if spans[extent] else extent, into))
         for name, view in views:
             offset = view.offset - low // stored[name].item_size if stored[name].info.bytes else 0
             loaded[name] = Loaded(stored[name].info, buffer, offset, view.strides)

@@ -85,7 +85,9 @@ def survey(place: Place) -> Survey:
         if own is None or (not own.checkpoint.owns(name) and names.step_of(name) is not None)
     ]
     candidates = [
-        n for n in dict.fromkeys(listed) if not names.is_marker(n) and not _is_shard(folder, n)
+        n
+        for n in dict.fromkeys(listed)
+        if not names.is_marker(n) and not names.is_companion(n) and not _is_shard(folder, n)
     ]
     found = list(filter(None, folder.each(lambda name: _entry(folder, name), candidates)))
     if own is not None and not found:

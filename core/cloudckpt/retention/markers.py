@@ -25,6 +25,7 @@ LEASE = 3600.0
 """Seconds after which a removal's marker is a crash's leftover. A live removal renews it."""
 
 _FOLDER = "00000000"
+_PART_OF_FOLDER = "ffffffff"  # Nobody may finish such a removal by taking the whole folder.
 
 
 @dataclass(frozen=True)
@@ -75,9 +76,9 @@ def fingerprint(file: ObjectInfo | None) -> str:
     return hashlib.sha256(file.version.strip('"').encode()).hexdigest()[:8] if file else _FOLDER
 
 
-def new_removal(subject: Subject) -> Place:
+def new_removal(subject: Subject, *, partial: bool = False) -> Place:
     """It lies beside its subject, and is empty, so that it can be written to a full disk."""
-    own = fingerprint(subject.file) + secrets.token_hex(6)
+    own = (_PART_OF_FOLDER if partial else fingerprint(subject.file)) + secrets.token_hex(6)
     return subject.place.at(subject.place.key + names.REMOVAL_MARK + own)
 
 

@@ -1,6 +1,7 @@
 """Thinning out a run's folder by rules."""
 
 import logging
+import os
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -157,6 +158,9 @@ def plan(
     for info in found.checkpoints:
         series[names.series_of(info.url.rpartition("/")[2])].append(info)
     reasons = {url: why for each in series.values() for url, why in rules.reasons(each).items()}
+    if result.place.location.is_local:
+        for link in [url for url in reasons if os.path.islink(url)]:
+            reasons.setdefault(os.path.realpath(link), f"{os.path.basename(link)} leads to it")
     for marker in found.removals:
         result.markers.setdefault(str(markers.subject_key(marker.key)), []).append(marker)
     for key, its_markers in result.markers.items():

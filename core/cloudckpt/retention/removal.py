@@ -88,7 +88,7 @@ def carry_out(
     """The removal's half of the protocol in `markers`. `chosen` takes only some of a folder."""
     if _is_protected(subject):
         return False
-    place, marker = subject.place, markers.new_removal(subject)
+    place, marker = subject.place, markers.new_removal(subject, partial=chosen is not None)
     markers.write(marker)
     whole_file = subject.file is not None or _is_link(place)
     files = [] if whole_file else place.walk()
@@ -159,8 +159,12 @@ def _one_checkpoint(folder: Folder) -> Sequence[str]:
     foreign = [
         name for name in (*folder.top_files, *folder.top_folders) if not checkpoint.owns(name)
     ]
-    suspects = [n for n in foreign if n in folder.top_folders or names.step_of(n) is not None]
+    suspects = [n for n in foreign if n in folder.top_folders or names.looks_saved(n)]
     others = [found.place.location.name for found in inspection.entries(folder, suspects)]
+    inside = tuple(f"{name}/" for name in foreign)
+    for path in folder.files:
+        if path.startswith(inside) and any(map(names.looks_saved, path.split("/"))):
+            others.append(path)
     if isinstance(checkpoint, orbax.Orbax) and checkpoint.may_be_a_run():
         others = [item.root for item in checkpoint.items]
     if others:

@@ -17,7 +17,7 @@ from cloudckpt.options import MIB
 from cloudckpt.process import PerProcess
 from cloudckpt.stores.base import ObjectInfo
 from cloudckpt.transfer import buffers, sizing
-from cloudckpt.transfer.checksums import ALGORITHMS, Coverage, cut
+from cloudckpt.transfer.checksums import ALGORITHMS, CRC32, Coverage, cut
 from cloudckpt.transfer.place import Place, Progress
 from cloudckpt.transfer.tasks import cores, parallel
 
@@ -65,6 +65,7 @@ class Source:
         self._kept: list[tuple[int, bytes]] = []
         self._parsed = _Parsed()
         self._loading = False
+        self._watched: dict[int, tuple[int, Coverage, Callable[[int], None]]] = {}
 
     def fill(self, start: int, views: Sequence[memoryview]) -> None:
         """Read a range into the views, with one request."""
@@ -74,6 +75,10 @@ class Source:
         self.place.call("read", lambda store: store.read(self.info, start, views), size=size)
         for coverage in self._coverage.get():
             coverage.add(start, views)
+        for at, (length, coverage, _) in list(self._watched.items()):
+            low, high = max(start, at), min(start + size, at + length)
+            if low < high:
+                coverage.add(low - at, list(cut(views, low - start, high - start)))
         if self._loading and not self._parsed.agrees(start, views):
             raise self.corrupt("two reads of the same range gave different bytes")
         self._progress.advance(size)
@@ -114,6 +119,10 @@ class Source:
             for coverage in self._coverage.get():
                 coverage.add(start, [memoryview(data)])
 
+    def watch(self, start: int, size: int, check: Callable[[int], None]) -> None:
+        """Have `verify` pass a range's CRC-32 to `check`, once all of that range has been read."""
+        self._watched.setdefault(start, (size, Coverage(CRC32, size), check))
+
     def keep_edges(self, *, tail: bool = True) -> None:
         """Fetch both ends at once for later `read`s: formats keep their indexes there."""
         if self._kept:
@@ -130,19 +139,26 @@ class Source:
 
     def verify(self) -> None:
         """Raise if every byte has been read, and they do not match the store's checksum."""
+        for _, coverage, check in self._watched.values():
+            if (crc32 := coverage.total) is not None:
+                check(crc32)
         totals, expected = {each.total for each in self._coverage.get()}, self.info.checksum
         if expected and not totals & {None, expected.value}:
             raise self.corrupt(f"its bytes do not match the {expected.algorithm.upper()} on record")
 
     def read_the_rest(self) -> None:
         """Fetch whatever has not been read yet, for the sake of the checksum."""
-        coverage, step = self._coverage.get(), sizing.usual_part(self.place.options)
-        gaps = coverage[0].gaps() if coverage else []
+        self._drain([gap for coverage in self._coverage.get()[:1] for gap in coverage.gaps()])
+        watched = self._watched.items()
+        self._drain([(at + a, at + b) for at, (_, seen, _) in watched for a, b in seen.gaps()])
+        self.verify()
+
+    def _drain(self, gaps: list[tuple[int, int]]) -> None:
+        step = sizing.usual_part(self.place.options)
         spans = [(at, min(step, end - at)) for start, end in gaps for at in range(start, end, step)]
         parallel(
             lambda span: self.fill(span[0], [buffers.allocate(span[1])]), spans, self.concurrency
         )
-        self.verify()
 
     def corrupt(self, cause: str) -> CorruptCheckpointError:
         return CorruptCheckpointError(

@@ -25,7 +25,9 @@ from cloudckpt.lightning import namespaces, plugin
 from cloudckpt.lightning.plugin import CloudCheckpointIO
 from cloudckpt.location import Location, is_bucket_url, parse
 from cloudckpt.options import Options
+from cloudckpt.retention.overwrite import sparing_pins
 from cloudckpt.stores.local import replace_with_link
+from cloudckpt.transfer.place import Place
 
 _active: ContextVar[CloudCheckpointIO | None] = ContextVar("cloudckpt_plugin", default=None)
 _SHARDED = ("FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy")
@@ -167,8 +169,13 @@ def _link_checkpoint(original: Any, trainer: Any, filepath: str, linkpath: str) 
         original(trainer, filepath, linkpath)
         return
     target, link = parse(filepath), parse(linkpath)
+
+    def move_link() -> None:
+        with sparing_pins(Place(link, io.options)):
+            replace_with_link(link.key, target.key)
+
     if trainer.is_global_zero and target != link:
-        io._after_save(link, lambda: replace_with_link(link.key, target.key), creates=True)
+        io._after_save(link, move_link, creates=True)
     trainer.strategy.barrier()
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from cloudckpt.errors import UnknownFormatError
-from cloudckpt.formats import inspection, recognise
+from cloudckpt.formats import inspection, recognise, torch_tensors
 from cloudckpt.formats import zip as zips
 from cloudckpt.formats.base import Malformed
 from cloudckpt.formats.torch import LEGACY_MAGIC, LegacyFile, TorchArchive
@@ -70,7 +70,10 @@ def _load_chosen(call: _Call, source: Source) -> Any:
             raise _not_torch(source, f"it is {index.format}")
         chosen = set(selection.select(index.stored, call.only, source.url))
         keys = {name: f"data/{tensor.storage.key}" for name, tensor in index.stored.items()}
-    unneeded = frozenset(keys.values()) - {keys[name] for name in chosen}
+        needed = {keys[name] for name in chosen}
+        if isinstance(index, TorchArchive):
+            needed |= {f"data/{key}" for key in torch_tensors.keys_inside_objects(index.pickle[0])}
+    unneeded = frozenset(keys.values()) - needed
     return pruning.without(_load(call, source, unneeded), keys.keys() - chosen, source.url)
 
 
