@@ -1,6 +1,7 @@
 """Loading any checkpoint's tensors by name."""
 
 import contextlib
+import gc
 from collections.abc import Iterator
 
 from cloudckpt.errors import ObjectChangedError
@@ -17,6 +18,8 @@ from cloudckpt.options import Options
 from cloudckpt.transfer.place import Place
 from cloudckpt.transfer.source import Source
 from cloudckpt.transfer.tasks import parallel
+
+_MANY = 5000
 
 
 def load_arrays(url: Url, only: Only = None, *, options: Options | None = None) -> dict[str, Array]:
@@ -44,7 +47,10 @@ def load(place: Place, only: Only, memory: Memory) -> dict[str, Loaded]:
     only = selection.settled(only)
 
     def attempt() -> dict[str, Loaded]:
-        with reading(place, only, may_hold_all=memory.on_host) as stored:
+        with (
+            reading(place, only, may_hold_all=memory.on_host) as stored,
+            _collector_paused(len(stored) > _MANY),
+        ):
             return tensors.load(stored, memory)
 
     for _ in range(2):
@@ -60,11 +66,25 @@ def reading(place: Place, only: Only, *, may_hold_all: bool) -> Iterator[dict[st
     with inspection.reporting(found.place):
         if isinstance(found.storage, Source):
             found.storage.begin_load(found.place, found.storage.info)
-        stored = layouts.of(found, only, may_hold_all=may_hold_all)
+        with _collector_paused():
+            stored = layouts.of(found, only, may_hold_all=may_hold_all)
         sources = _sources(found, stored)
         yield stored
     finish = Source.read_the_rest if only is None else Source.verify
     parallel(finish, sources, place.options.concurrency)
+
+
+@contextlib.contextmanager
+def _collector_paused(wanted: bool = True) -> Iterator[None]:
+    """A large index is millions of live objects, and collecting among them doubles the CPU time."""
+    pausing = wanted and gc.isenabled()
+    if pausing:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if pausing:
+            gc.enable()
 
 
 def _sources(found: Found, stored: dict[str, Stored]) -> list[Source]:
