@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,8 @@ from tests.servers import LOOPBACK_ENV, Server, available, start
 from tests.servers.proxy import Proxy
 
 os.environ.update(LOOPBACK_ENV)
+# A shell starts a background job with Ctrl-C ignored, which the tests' processes would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile(
     "seeded",
     derandomize=True,

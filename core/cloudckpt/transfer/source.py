@@ -72,7 +72,12 @@ class Source:
         size = sum(map(len, views))
         if not size:
             return
-        self.place.call("read", lambda store: store.read(self.info, start, views), size=size)
+        if self._kept and len(self._kept[0][1]) == self.size:  # A small object is here already.
+            rest = memoryview(self._kept[0][1])[start:]
+            for view in views:
+                view[:], rest = rest[: len(view)], rest[len(view) :]
+        else:
+            self.place.call("read", lambda store: store.read(self.info, start, views), size=size)
         for coverage in self._coverage.get():
             coverage.add(start, views)
         for at, (length, coverage, _) in list(self._watched.items()):
