@@ -90,7 +90,7 @@ def test_our_torch_files_are_read_in_aligned_blocks(gpu, ours, caplog):
     assert same(load_onto(gpu, ours, cufile_checksums=False), STATE)
     assert "with cuFile: the file is local" in caplog.text
     assert gpu["bytes_read"] == TOTAL
-    assert gpu["bytes_direct"] >= 0.99 * TOTAL  # All but the ends of tensors and of ranges.
+    assert gpu["bytes_direct"] >= 0.99 * TOTAL  # All but the ends of tensors.
     assert (gpu.uploaded, gpu.downloaded, gpu.pins) == (0, 0, 0)
 
 
@@ -107,6 +107,12 @@ def test_unaligned_safetensors_still_have_aligned_bodies(gpu, tmp_path):
     assert same(load_onto(gpu, path, loader="cufile"), STATE)
     assert gpu["bytes_read"] == TOTAL
     assert gpu["bytes_in_blocks"] >= 0.99 * TOTAL
+
+
+def test_its_reads_count_as_progress(gpu, ours):
+    seen = []
+    load_onto(gpu, ours, cufile_checksums=False, progress=lambda url, done, _: seen.append(done))
+    assert seen[-1] >= TOTAL
 
 
 def test_short_reads_are_continued(gpu, ours):

@@ -197,6 +197,30 @@ def test_many_small_tensors_take_few_requests(gcs, intercept):
     assert len(proxy.requests) < 15
 
 
+def test_storages_fetched_ahead_of_a_large_pickle_keep_their_views_and_are_checked(tmp_path):
+    state = {f"w{n}": torch.full((3,), float(n)) for n in range(1200)}
+    table, waves = torch.arange(600.0).reshape(20, 30), torch.ones(2, dtype=torch.complex64) * 1j
+    state |= {"table": table, "column": table[:, 3], "lazy": waves.conj()}
+    (path := tmp_path / "many.pt").write_bytes(data := torch_bytes(state))
+    loaded = cloudckpt.torch.load_tensors(path)
+    assert all(torch.equal(loaded[name], tensor) for name, tensor in state.items())
+    loaded["table"].zero_()
+    assert not loaded["column"].any()
+    path.write_bytes(flipped(data, data.index(table.numpy().tobytes())))
+    with pytest.raises(CorruptCheckpointError, match="CRC-32"):
+        cloudckpt.load_arrays(path)
+
+
+def test_the_plan_cuts_long_ranges_between_blocks():
+    requests = plan([(200, 30_000)], 8192)
+    assert [(r.offset, r.size) for r in requests] == [
+        (200, 7992),
+        (8192, 8192),
+        (16384, 8192),
+        (24576, 5624),
+    ]
+
+
 def test_the_plan_merges_near_ranges_and_splits_long_ones():
     requests = plan([(100 + 2 * MERGE_GAP, 10), (0, 40), (50, 50)], 70)
     assert [(r.offset, r.size) for r in requests] == [(0, 70), (70, 30), (100 + 2 * MERGE_GAP, 10)]

@@ -18,12 +18,14 @@ LEGACY_MAGIC = (b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19", b"L11954703714603880133335
 _LIGHTNING_KEY = "pytorch-lightning_version"
 _SEARCH = 768 << 10
 _MAX_INFLATION = 50
+_KEPT_PICKLE = 32 * MIB
 
 
 class TorchArchive(Archive):
     def __init__(self, data: Data, root: str, pickle: Data | None, scripted: bool) -> None:
         super().__init__(data)
         self.root = root
+        self._checked: Data | None = None
         if scripted or (pickle is not None and pickle.read(2, 10) == b"c__torch__"):
             self.format, self.reason = Format.TORCHSCRIPT, "it is a torch zip with compiled code"
         elif pickle is not None and _has_lightning_key(pickle):
@@ -45,7 +47,7 @@ class TorchArchive(Archive):
         # A byte of pickle can take 200 of memory, which a tiny file must not multiply further.
         if member.size > (limit := MIB + _MAX_INFLATION * member.stored_size):
             raise OverLimit("the size that its pickle inflates to", limit)
-        machine = Machine(Cursor(zips.content(self.data, member), MIB))
+        machine = Machine(Cursor(self._checked or zips.content(self.data, member), MIB))
         return machine.run(), machine.operations
 
     @functools.cached_property
@@ -58,7 +60,11 @@ class TorchArchive(Archive):
 
     def check_index(self) -> None:
         """Hold the pickle against its CRC-32, before tensors are loaded on its word."""
-        zips.check_all([self.member(f"{self.root}data.pkl")], self.data.read)
+        member = self.member(f"{self.root}data.pkl")
+        pieces: list[bytes] = []
+        keep = member.size <= _KEPT_PICKLE
+        zips.stream(member, self.data.read, pieces.append if keep else len)
+        self._checked = InMemory(b"".join(pieces)) if keep else None
 
     def is_big_endian(self) -> bool:
         """The record's size tells "big" from "little" without a request."""

@@ -4,19 +4,17 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
-from cloudckpt.errors import ObjectChangedError
 from cloudckpt.formats import inspection
 from cloudckpt.formats.folder import Folder
 from cloudckpt.formats.inspection import Found
 from cloudckpt.loaders import layout, layouts, selection, tensors
-from cloudckpt.loaders.layout import Array, Stored, Tiled, View
+from cloudckpt.loaders.layout import Array, Loaded, Stored, Tiled, View
 from cloudckpt.loaders.memory import Memory, memory_for
 from cloudckpt.loaders.selection import Only
-from cloudckpt.loaders.tensors import Loaded
 from cloudckpt.location import Url
 from cloudckpt.options import Options
 from cloudckpt.transfer.place import Place
-from cloudckpt.transfer.source import Source
+from cloudckpt.transfer.source import Source, on_one_version
 from cloudckpt.transfer.tasks import parallel
 
 _MANY = 5000
@@ -48,26 +46,26 @@ def load(place: Place, only: Only, memory: Memory) -> dict[str, Loaded]:
 
     def attempt() -> dict[str, Loaded]:
         with (
-            reading(place, only, may_hold_all=memory.on_host) as stored,
+            reading(place, only, memory if memory.on_host else None) as stored,
             _collector_paused(len(stored) > _MANY),
         ):
             return tensors.load(stored, memory)
 
-    for _ in range(2):
-        with contextlib.suppress(ObjectChangedError):
-            return attempt()
-    return attempt()
+    return on_one_version(attempt)
 
 
 @contextlib.contextmanager
-def reading(place: Place, only: Only, *, may_hold_all: bool) -> Iterator[dict[str, Stored]]:
-    """The chosen tensors' layouts. Leaving the block checks the store's checksums."""
+def reading(place: Place, only: Only, host: Memory | None = None) -> Iterator[dict[str, Stored]]:
+    """The chosen tensors' layouts. Leaving the block checks the store's checksums.
+
+    With `host`, a whole file may be read into that memory before its index is known.
+    """
     found = inspection.find(place)
     with inspection.reporting(found.place):
         if isinstance(found.storage, Source):
             found.storage.begin_load(found.place, found.storage.info)
         with _collector_paused():
-            stored = layouts.of(found, only, may_hold_all=may_hold_all)
+            stored = layouts.of(found, only, host if only is None else None)
         sources = _sources(found, stored)
         yield stored
     finish = Source.read_the_rest if only is None else Source.verify

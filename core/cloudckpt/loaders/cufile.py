@@ -11,14 +11,13 @@ from cloudckpt.errors import CheckpointError, CorruptCheckpointError, ObjectChan
 from cloudckpt.loaders import libcufile
 from cloudckpt.loaders.device import Device, Span
 from cloudckpt.loaders.fetching import Fetch, size_of
+from cloudckpt.loaders.plan import BLOCK
 from cloudckpt.loaders.ring import SLOT, RingLoader
 from cloudckpt.transfer.checksums import CRC32
 from cloudckpt.transfer.source import Source
 from cloudckpt.transfer.tasks import parallel
 
 log = logging.getLogger("cloudckpt")
-
-BLOCK = 4096
 
 
 class CuFileLoader:
@@ -91,6 +90,7 @@ class CuFileLoader:
             offset = target.start + low - start
             if not self._library.read(handle, base, offset, low, high - low):
                 raise source.corrupt("it ends too early")
+        source.report(len(target))
 
 
 def refusal(url: str, cause: object) -> CheckpointError:

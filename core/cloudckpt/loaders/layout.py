@@ -11,6 +11,8 @@ from cloudckpt.formats.base import TensorInfo, item_bits
 from cloudckpt.loaders.fetching import Extent
 
 Array = np.ndarray[Any, np.dtype[Any]]
+Choose = Callable[[dict[str, TensorInfo]], list[str]]
+"""Picks the tensors to load from a format's index."""
 
 _PLAIN = {
     "bool",
@@ -52,6 +54,12 @@ class Tiled:
     shape: tuple[int, ...] | None = None
     """The shape that the tiles refer to, if it is not the tensor's."""
 
+    @classmethod
+    def whole(
+        cls, shape: tuple[int, ...], extent: Extent | None, decode: Callable[[memoryview], Array]
+    ) -> "Tiled":
+        return cls([Tile((0,) * len(shape), shape, extent, decode)])
+
 
 @dataclass(frozen=True, slots=True)
 class Held:
@@ -61,9 +69,19 @@ class Held:
 
 
 @dataclass(frozen=True, slots=True)
+class Loaded:
+    """A tensor as a strided view of a flat buffer, which other tensors may share."""
+
+    info: TensorInfo
+    buffer: Any
+    offset: int = 0
+    strides: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Stored:
     info: TensorInfo
-    layout: View | Tiled | Held
+    layout: View | Tiled | Held | Loaded
 
     @property
     def item_size(self) -> int:

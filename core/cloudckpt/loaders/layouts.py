@@ -21,7 +21,8 @@ from cloudckpt.formats.torch import LegacyFile, TorchArchive
 from cloudckpt.loaders import fetching, layout, selection, torch_layouts
 from cloudckpt.loaders.fetching import Extent
 from cloudckpt.loaders.host import HostLoader
-from cloudckpt.loaders.layout import Array, Held, Stored, Tile, Tiled, View
+from cloudckpt.loaders.layout import Array, Choose, Held, Stored, Tile, Tiled, View
+from cloudckpt.loaders.memory import Memory
 from cloudckpt.transfer import buffers
 from cloudckpt.transfer.source import Source
 
@@ -35,11 +36,9 @@ _OTHER_TOOLS = {
     Format.SDS: "ml-starter, since it is a dataset",
 }
 
-Choose = Callable[[dict[str, TensorInfo]], list[str]]
 
-
-def of(found: Found, only: selection.Only, *, may_hold_all: bool) -> dict[str, Stored]:
-    """The chosen tensors. With `may_hold_all` the whole file may be read into host memory."""
+def of(found: Found, only: selection.Only, host: Memory | None) -> dict[str, Stored]:
+    """The chosen tensors. With `host`, the whole file may be read into that memory."""
     checkpoint: Any = found.checkpoint
     if tool := _OTHER_TOOLS.get(checkpoint.format):
         raise UnknownFormatError(
@@ -49,11 +48,11 @@ def of(found: Found, only: selection.Only, *, may_hold_all: bool) -> dict[str, S
     checkpoint.check_whole()
     choose = functools.partial(_choose, found, only)
     if isinstance(checkpoint, TorchArchive | LegacyFile):
-        return torch_layouts.of_file(checkpoint, choose)
+        return torch_layouts.of_file(checkpoint, choose, host)
     if isinstance(checkpoint, Dcp):
         return torch_layouts.of_dcp(checkpoint, choose)
     if isinstance(checkpoint, hdf5.KerasHdf5 | hdf5.KerasArchive):
-        return _hdf5(checkpoint, choose, hold=may_hold_all and only is None)
+        return _hdf5(checkpoint, choose, hold=host is not None)
     return _BY_CLASS[Pytree if isinstance(checkpoint, Pytree) else type(checkpoint)](
         checkpoint, choose
     )
@@ -91,8 +90,8 @@ def _npz(checkpoint: npz.Npz, choose: Choose) -> dict[str, Stored]:
         array, extent = arrays[name], Extent.of(source, arrays[name].member)
         shape, size = array.info.shape, array.dtype.itemsize
         if array.member.compressed or not array.dtype.isnative or array.start % size:
-            tile = Tile((0,) * len(shape), shape, extent, functools.partial(_decode_npy, array))
-            stored[name] = Stored(array.info, Tiled([tile]))
+            decode = functools.partial(_decode_npy, array)
+            stored[name] = Stored(array.info, Tiled.whole(shape, extent, decode))
         else:
             strides = layout.c_strides(shape[::-1])[::-1] if array.fortran else None
             stored[name] = Stored(array.info, View(extent, array.start // size, strides))
@@ -219,9 +218,7 @@ def _hdf5(
             raise Malformed(f"dataset {name!r} lies beyond the end of the file")
         if start is None:
             read = functools.partial(_read_dataset, data, name, info)
-            stored[name] = Stored(
-                info, Tiled([Tile((0,) * len(info.shape), info.shape, None, read)])
-            )
+            stored[name] = Stored(info, Tiled.whole(info.shape, None, read))
         elif held is None:
             stored[name] = Stored(info, View(extent.part(start, info.bytes)))
         else:

@@ -3,17 +3,16 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 
-from cloudckpt.formats.base import Malformed, TensorInfo
+from cloudckpt.formats.base import Malformed
 from cloudckpt.loaders import fetching, layout
 from cloudckpt.loaders.device import Bytes
 from cloudckpt.loaders.fetching import Extent
 from cloudckpt.loaders.host import HostLoader
-from cloudckpt.loaders.layout import Array, Held, Stored, Tile, Tiled, View
+from cloudckpt.loaders.layout import Array, Held, Loaded, Stored, Tile, Tiled, View
 from cloudckpt.loaders.memory import Memory
 from cloudckpt.options import MIB
 from cloudckpt.transfer import buffers
@@ -27,23 +26,15 @@ BATCH = 96 * MIB
 _SLACK = 64 << 10
 
 
-@dataclass(frozen=True, slots=True)
-class Loaded:
-    """A tensor as a strided view of a flat buffer, which other tensors may share."""
-
-    info: TensorInfo
-    buffer: Any
-    offset: int = 0
-    strides: tuple[int, ...] | None = None
-
-
 def load(stored: dict[str, Stored], memory: Memory) -> dict[str, Loaded]:
     loaded: dict[str, Loaded] = {}
     direct = _place_views(stored, memory, loaded)
     decoded: dict[str, Tiled] = {}
     for name, tensor in stored.items():
         where = tensor.layout
-        if isinstance(where, Held):
+        if isinstance(where, Loaded):
+            loaded[name] = where
+        elif isinstance(where, Held):
             loaded[name] = Loaded(tensor.info, memory.adopt(_aligned(where.view, tensor.item_size)))
         elif isinstance(where, Tiled):
             runs = runs_of(tensor, where)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,28 +17,53 @@ from cloudckpt.formats.torch_tensors import Tensor
 from cloudckpt.loaders import fetching, layout
 from cloudckpt.loaders.fetching import Extent
 from cloudckpt.loaders.host import HostLoader
-from cloudckpt.loaders.layout import Array, Stored, Tile, Tiled, View
+from cloudckpt.loaders.layout import Array, Choose, Loaded, Stored, Tile, Tiled, View
+from cloudckpt.loaders.memory import Memory
 from cloudckpt.transfer import buffers
 from cloudckpt.transfer.source import Source
-
-Choose = Callable[[dict[str, TensorInfo]], list[str]]
+from cloudckpt.transfer.tasks import Tasks
 
 _SMALL_ITEM = 256 << 10
 _ITEM_EDGE = 2048
+_MANY_MEMBERS = 1000
 
 
-def of_file(checkpoint: TorchArchive | LegacyFile, choose: Choose) -> dict[str, Stored]:
+def of_file(
+    checkpoint: TorchArchive | LegacyFile, choose: Choose, host: Memory | None
+) -> dict[str, Stored]:
     source = checkpoint.data
     assert isinstance(source, Source)
-    swapped = False
-    if isinstance(checkpoint, TorchArchive):
-        checkpoint.check_index()
-        swapped = checkpoint.is_big_endian()
+    if isinstance(checkpoint, LegacyFile):
+        return _of_pickle(checkpoint, source, choose, {})
+    checkpoint.check_index()
+    plain = not checkpoint.is_big_endian() and not any(m.compressed for m in checkpoint.members)
+    if host is None or not plain or len(checkpoint.members) < _MANY_MEMBERS:
+        return _of_pickle(checkpoint, source, choose, {})
+    # A large pickle takes seconds to parse, and the directory says enough to start fetching.
+    prefix, filled, wanted = f"{checkpoint.root}data/", {}, []
+    for member in checkpoint.members:
+        if member.name.startswith(prefix):
+            filled[member.name.removeprefix(prefix)], into = host.allocate(member.size)
+            wanted.append((Extent.of(source, member), into))
+    with Tasks(1) as tasks:
+        tasks.submit(lambda: fetching.read(host.loader, wanted))
+        return _of_pickle(checkpoint, source, choose, filled)
+
+
+def _of_pickle(
+    checkpoint: TorchArchive | LegacyFile, source: Source, choose: Choose, filled: dict[str, Any]
+) -> dict[str, Stored]:
+    """`filled` has a buffer for each storage that is being fetched already."""
+    swapped = isinstance(checkpoint, TorchArchive) and checkpoint.is_big_endian()
     extents: dict[str, Extent] = {}
     stored = {}
     for name in choose(checkpoint.tensors()):
         tensor = checkpoint.stored[name]
-        storage, shape = tensor.storage, tensor.info.shape
+        storage, info = tensor.storage, tensor.info
+        if storage.key in filled and not tensor.lazy:
+            loaded = Loaded(info, filled[storage.key], tensor.offset, tensor.strides)
+            stored[name] = Stored(info, loaded)
+            continue
         if storage.key not in extents:
             if isinstance(checkpoint, TorchArchive):
                 extents[storage.key] = Extent.of(source, checkpoint.member_of(storage))
@@ -48,11 +72,9 @@ def of_file(checkpoint: TorchArchive | LegacyFile, choose: Choose) -> dict[str, 
         extent = extents[storage.key]
         if swapped or tensor.lazy or (extent.member and extent.member.compressed):
             decode = functools.partial(_decode, tensor, extent.member, swapped)
-            stored[name] = Stored(
-                tensor.info, Tiled([Tile((0,) * len(shape), shape, extent, decode)])
-            )
+            stored[name] = Stored(info, Tiled.whole(info.shape, extent, decode))
         else:
-            stored[name] = Stored(tensor.info, View(extent, tensor.offset, tensor.strides))
+            stored[name] = Stored(info, View(extent, tensor.offset, tensor.strides))
     return stored
 
 

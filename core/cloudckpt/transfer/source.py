@@ -88,6 +88,10 @@ class Source:
             raise self.corrupt("two reads of the same range gave different bytes")
         self._progress.advance(size)
 
+    def report(self, size: int) -> None:
+        """Count bytes that were read in another way than by `fill`."""
+        self._progress.advance(size)
+
     def fill_in_parallel(self, start: int, view: memoryview) -> None:
         step = sizing.range_size(len(view), self.place.options)
         parallel(
@@ -213,12 +217,12 @@ def open_listed(place: Place, info: ObjectInfo) -> Source:
     return source
 
 
-def with_one_version(place: Place, read: Callable[[Source], T]) -> T:
-    """Run `read`, and start over on the new version if the object is replaced meanwhile."""
+def on_one_version(read: Callable[[], T]) -> T:
+    """Run `read`, and start over on the new version if what it reads is replaced meanwhile."""
     for _ in range(2):
         with contextlib.suppress(ObjectChangedError):
-            return read(open_source(place))
-    return read(open_source(place))
+            return read()
+    return read()
 
 
 def _inflated(stored: Source) -> Source:

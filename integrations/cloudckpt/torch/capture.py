@@ -19,8 +19,8 @@ import torch
 from cloudckpt.background.saver import Payload
 from cloudckpt.background.snapshot import Block
 from cloudckpt.formats.zip_crcs import CrcFiller
-from cloudckpt.loaders.cufile import BLOCK
 from cloudckpt.loaders.device import Span
+from cloudckpt.loaders.plan import BLOCK
 from cloudckpt.torch import devices, internals
 from cloudckpt.transfer import buffers
 from cloudckpt.transfer.upload import Upload

@@ -24,7 +24,7 @@ from cloudckpt.torch import devices, internals, pruning, ranks
 from cloudckpt.transfer import buffers, pending
 from cloudckpt.transfer.place import Place
 from cloudckpt.transfer.reader import Reader
-from cloudckpt.transfer.source import Source, with_one_version
+from cloudckpt.transfer.source import Source, on_one_version, open_source
 
 
 def load(
@@ -49,7 +49,7 @@ def load(
     ranks.wait(place.location)
     restricted = internals.is_restricted(weights_only)
     call = _Call(place, map_location, restricted, selection.settled(only))
-    return with_one_version(place, functools.partial(_load_chosen, call))
+    return on_one_version(lambda: _load_chosen(call, open_source(place)))
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 import torch
 
 from cloudckpt.loaders import arrays, layout
+from cloudckpt.loaders.layout import Loaded
 from cloudckpt.loaders.selection import Only
-from cloudckpt.loaders.tensors import Loaded
 from cloudckpt.location import Url
 from cloudckpt.options import Options
 from cloudckpt.torch import devices, ranks
