@@ -24,6 +24,7 @@ from cloudckpt.transfer.source import Source
 from cloudckpt.transfer.tasks import Tasks
 
 _SMALL_ITEM = 256 << 10
+_SMALL_ITEMS_AHEAD = 32 << 20
 _ITEM_EDGE = 2048
 _MANY_MEMBERS = 1000
 
@@ -35,9 +36,9 @@ def of_file(
     assert isinstance(source, Source)
     if isinstance(checkpoint, LegacyFile):
         return _of_pickle(checkpoint, source, choose, {})
-    checkpoint.check_index()
     plain = not checkpoint.is_big_endian() and not any(m.compressed for m in checkpoint.members)
     if host is None or not plain or len(checkpoint.members) < _MANY_MEMBERS:
+        checkpoint.check_index()
         return _of_pickle(checkpoint, source, choose, {})
     # A large pickle takes seconds to parse, and the directory says enough to start fetching.
     prefix, filled, wanted = f"{checkpoint.root}data/", {}, []
@@ -47,6 +48,7 @@ def of_file(
             wanted.append((Extent.of(source, member), into))
     with Tasks(1) as tasks:
         tasks.submit(lambda: fetching.read(host.loader, wanted))
+        checkpoint.check_index()
         return _of_pickle(checkpoint, source, choose, filled)
 
 
@@ -103,7 +105,7 @@ def of_dcp(checkpoint: Dcp, choose: Choose) -> dict[str, Stored]:
     # Items without an archive around them are in safetensors files, whose headers place them.
     bare = {item for item in items if item.size == shapes[item.name, item.origin].bytes}
     headers = {item.file: SafetensorsFile(checkpoint.folder.open(item.file)) for item in bare}
-    archives = _edges_of(checkpoint, [i for i in items if i.size > _SMALL_ITEM and i not in bare])
+    archives = _fetch_ahead(checkpoint, [item for item in items if item not in bare])
     tiles: dict[str, list[Tile]] = {name: [] for name in names}
     for item in items:
         with checkpoint.folder.blaming(item.file):
@@ -122,15 +124,19 @@ def _bare_tile(source: Source, item: Item, info: TensorInfo, file: SafetensorsFi
     return Tile(item.origin or (), info.shape, Extent(source, entry.start, info.bytes))
 
 
-def _tile(source: Source, item: Item, info: TensorInfo, edges: Data | None) -> Tile:
+def _tile(
+    source: Source, item: Item, info: TensorInfo, ahead: "_Edges | memoryview | None"
+) -> Tile:
     """A large shard that is stored in C order can be read straight into its place."""
     origin, whole = item.origin or (), Extent(source, item.start, item.size)
-    if edges is not None:
-        archive, tensor = _opened(edges, info)
+    if isinstance(ahead, memoryview):
+        return Tile(origin, info.shape, None, lambda _: _decode_item(source, info, ahead))
+    if ahead is not None:
+        archive, tensor = _opened(ahead, info)
         member = archive.member_of(tensor.storage)
         plain = not (tensor.lazy or tensor.offset or member.compressed or archive.is_big_endian())
         if plain and member.size == info.bytes and layout.is_c_order(info.shape, tensor.strides):
-            start = item.start + member.locate(edges.read)
+            start = item.start + member.locate(ahead.read)
             return Tile(origin, info.shape, Extent(source, start, member.size, member))
     return Tile(origin, info.shape, whole, functools.partial(_decode_item, source, info))
 
@@ -178,12 +184,19 @@ class _Edges:
         return self.source.read(self.item.start + start, size)
 
 
-def _edges_of(checkpoint: Dcp, items: list[Item]) -> dict[Item, Data]:
-    """One item's end and the next one's start share a request."""
-    found = {item: _Edges(checkpoint.folder.open(item.file), item) for item in items}
+def _fetch_ahead(checkpoint: Dcp, items: list[Item]) -> dict[Item, _Edges | memoryview]:
+    """A large item's end and the next one's start share a request with the small ones between."""
+    found: dict[Item, _Edges | memoryview] = {}
     targets: list[Any] = []
-    for item, edges in found.items():
-        targets.append((edges.source, item.start, edges.head))
-        targets.append((edges.source, item.start + item.size - _ITEM_EDGE, edges.tail))
+    room = _SMALL_ITEMS_AHEAD
+    for item in items:
+        source = checkpoint.folder.open(item.file)
+        if item.size > _SMALL_ITEM:
+            found[item] = edges = _Edges(source, item)
+            targets.append((source, item.start, edges.head))
+            targets.append((source, item.start + item.size - _ITEM_EDGE, edges.tail))
+        elif (room := room - item.size) >= 0:
+            found[item] = buffers.allocate(item.size)
+            targets.append((source, item.start, found[item]))
     fetching.fill(HostLoader(), targets, crc32=False)
-    return dict(found)
+    return found
