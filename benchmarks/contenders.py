@@ -12,6 +12,12 @@ from functools import partial
 from typing import Any
 
 SDKS = {"s3": "boto3", "gcs": "google.cloud.storage", "azure": "azure.storage.blob"}
+# By default s3fs sends ten 50 MiB parts at a time, and waits for each block it reads.
+S3FS_SETTINGS = {
+    "max_concurrency": 32,
+    "config_kwargs": {"max_pool_connections": 32},
+    "default_cache_type": "background",
+}
 
 
 @dataclass(frozen=True)
@@ -63,10 +69,7 @@ def _stock_plugin(store: str) -> Any:
 
     settings = fsspec.config.conf.setdefault(store, {})
     if store == "s3":
-        # By default s3fs sends ten 50 MiB parts at a time, and waits for each block it reads.
-        settings["max_concurrency"] = 32
-        settings["config_kwargs"] = {"max_pool_connections": 32}
-        settings["default_cache_type"] = "background"
+        settings |= S3FS_SETTINGS
     else:
         # The seeks of `torch.load` keep resetting gcsfs's prefetcher. Large blocks, each split
         # over many connections, load several times faster. No setting makes uploads parallel.

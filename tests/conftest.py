@@ -13,6 +13,7 @@ from tests.servers import LOOPBACK_ENV, Server, available, start
 from tests.servers.proxy import Proxy
 
 os.environ.update(LOOPBACK_ENV)
+os.environ.setdefault("KERAS_BACKEND", "torch")
 # A shell starts a background job with Ctrl-C ignored, which the tests' processes would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile(

@@ -115,6 +115,21 @@ def test_its_reads_count_as_progress(gpu, ours):
     assert seen[-1] >= TOTAL
 
 
+@pytest.mark.parametrize("checksums", [True, False])
+def test_keras_weights_go_straight_to_the_device(gpu, tmp_path, monkeypatch, checksums):
+    from tests.keras_kit import dense, keras, state
+
+    ck = pytest.importorskip("cloudckpt.keras")
+    monkeypatch.setattr("cloudckpt.keras.backends.accelerator", lambda place: gpu)
+    ck.save_model(model := dense(50_000), path := tmp_path / "m.keras")
+    options = cloudckpt.Options(cufile_checksums=checksums)
+    with ck.patch_load_model(
+        min_file_size_mb=1, use_cufile=True, fallback_to_original=False, options=options
+    ):
+        assert state(keras.models.load_model(path))[:4] == state(model)[:4]
+    assert gpu["bytes_direct"] >= 0.99 * sum(map(len, state(model)))
+
+
 def test_short_reads_are_continued(gpu, ours):
     gpu.inject(longest_read=3001)
     assert same(load_onto(gpu, ours, loader="cufile"), STATE)

@@ -24,5 +24,8 @@ class PerProcess(Generic[T]):
             self._values.setdefault(pid, self._build())
         return self._values[pid]
 
+    def set(self, value: T) -> None:
+        self._values[os.getpid()] = value
+
     def __reduce__(self) -> tuple[Any, ...]:
         return PerProcess, (self._build,)

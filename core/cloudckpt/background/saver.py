@@ -47,11 +47,15 @@ class SaveStats:
     durable: float
 
 
+Done = Callable[[SaveStats], object] | None
+"""Told of a save once it is durable."""
+
+
 class _Save:
     """One save, from the call until it is durable."""
 
-    def __init__(self, place: Place, capture: Callable[[], Payload]) -> None:
-        self.place = place
+    def __init__(self, place: Place, capture: Callable[[], Payload], done: Done = None) -> None:
+        self.place, self._done = place, done
         self.started = time.perf_counter()
         self.stall: float | None = None
         self.failed = True
@@ -77,7 +81,10 @@ class _Save:
         stall = durable if self.stall is None else self.stall
         message = "Saved %s: %.1f MB, training stalled %.3f s, durable after %.2f s"
         log.info(message, self.place, upload.size / 1e6, stall, durable)
-        return SaveStats(str(self.place), upload.size, stall, durable)
+        stats = SaveStats(str(self.place), upload.size, stall, durable)
+        if self._done is not None:
+            self._done(stats)
+        return stats
 
 
 class Saver:
@@ -93,10 +100,10 @@ class Saver:
         self._latest: _Save | None = None
         self._said: set[str] = set()
 
-    def save_now(self, place: Place, capture: Callable[[], Payload]) -> None:
+    def save_now(self, place: Place, capture: Callable[[], Payload], done: Done = None) -> None:
         """Save from the live state. It may be the last chance, so earlier failures come after."""
         with self._saving(place):
-            self._latest = save = _Save(place, capture)
+            self._latest = save = _Save(place, capture, done)
             self._run_here(save)
             self._raise_failure()
 
@@ -105,11 +112,12 @@ class Saver:
         place: Place,
         capture: Callable[[], Payload],
         around: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+        done: Done = None,
     ) -> Outcome:
         """Return once the state is copied. `around` is entered now and left when the save ends."""
         with self._saving(place):
             self._raise_failure()
-            save = _Save(place, capture)
+            save = _Save(place, capture, done)
             copies = self._shared(save)
             if copies is None:
                 self._wait_for_snapshot()
@@ -160,6 +168,11 @@ class Saver:
         sigterm.stand_down()
         with self._lock:
             self._queue.raise_failure(location)
+
+    def check(self) -> None:
+        """Raise what has failed so far, without waiting."""
+        with self._lock:
+            self._queue.raise_failure()
 
     def release(self) -> None:
         """Give the snapshot's memory back, once any save that reads it has ended."""

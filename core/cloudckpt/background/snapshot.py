@@ -4,6 +4,7 @@ import contextlib
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 from cloudckpt.background import memory
 from cloudckpt.loaders.device import Bytes, Device, Span
@@ -19,7 +20,18 @@ _SAMPLE = 32
 _STEP = 32 * MIB
 
 
-Block = Bytes
+@dataclass(frozen=True)
+class Lazy:
+    """Bytes that only their framework can bring to the host, and only all at once."""
+
+    size: int
+    fetch: Callable[[], memoryview]
+
+    def __len__(self) -> int:
+        return self.size
+
+
+Block = Bytes | Lazy
 _Piece = tuple[Block, int, memoryview]
 
 
@@ -47,7 +59,7 @@ class Snapshot:
             for block, view in pairs:
                 if isinstance(block, Span) and view:
                     block.device.download(view, block)
-            on_host = [pair for pair in pairs if isinstance(pair[0], memoryview)]
+            on_host = [pair for pair in pairs if not isinstance(pair[0], Span)]
             parallel(_copy, _shares(on_host), cores())
         self._views = views
         return views
@@ -63,11 +75,12 @@ class Snapshot:
 
     def _share(self, blocks: Sequence[Block], allowance: int) -> list[memoryview] | None:
         candidates: dict[object, deque[memoryview]] = defaultdict(deque)
+        sample = 0 if any(isinstance(block, Lazy) for block in blocks) else _SAMPLE
         for view in self._views:
-            candidates[_fingerprint(view)].append(view)
+            candidates[_fingerprint(view, sample)].append(view)
         found: list[memoryview | None] = []
         for block in blocks:
-            alike = candidates[_fingerprint(block)]
+            alike = candidates[_fingerprint(block, sample)]
             found.append(alike.popleft() if alike else None)
             allowance -= 0 if found[-1] is not None else len(block)
             if allowance < 0:
@@ -130,21 +143,26 @@ def _shares(pairs: list[tuple[Block, memoryview]]) -> list[list[_Piece]]:
     for block, view in pairs:
         start = 0
         while start < len(view):
-            if not room:
+            if room <= 0:
                 shares.append([])
                 room = quota
-            piece = view[start : start + room]
+            piece = view if isinstance(block, Lazy) else view[start : start + room]
             shares[-1].append((block, start, piece))
             start, room = start + len(piece), room - len(piece)
     return shares
 
 
 def _read(block: Block, start: int, into: memoryview) -> memoryview:
+    block = block.fetch() if isinstance(block, Lazy) else block
     if isinstance(block, memoryview):
         buffers.copy(into, block[start : start + len(into)])
     elif into:
         block[start : start + len(into)].fetch(into)
     return into
+
+
+def on_host(block: Block) -> memoryview:
+    return block.fetch() if isinstance(block, Lazy) else _view(block, 0, len(block))
 
 
 def _view(block: Block, start: int, size: int) -> memoryview:
@@ -163,17 +181,14 @@ def _clone(block: Block) -> memoryview:
 
 
 def _differing(share: list[_Piece]) -> list[Block]:
-    return [
-        block
-        for block, start, view in share
-        if not all(
-            buffers.equal(
-                _view(block, start + at, len(view[at : at + _STEP])), view[at : at + _STEP]
-            )
-            for at in range(0, len(view), _STEP)
-        )
-    ]
+    return [block for block, start, view in share if not _equal(block, start, view)]
 
 
-def _fingerprint(block: Block) -> tuple[int, bytes]:
-    return len(block), bytes(_view(block, 0, min(len(block), _SAMPLE)))
+def _equal(block: Block, start: int, view: memoryview) -> bool:
+    block = block.fetch() if isinstance(block, Lazy) else block
+    pieces = ((at, view[at : at + _STEP]) for at in range(0, len(view), _STEP))
+    return all(buffers.equal(_view(block, start + at, len(piece)), piece) for at, piece in pieces)
+
+
+def _fingerprint(block: Block, sample: int) -> tuple[int, bytes]:
+    return len(block), bytes(_view(block, 0, min(len(block), sample))) if sample else b""

@@ -2,10 +2,12 @@
 
 import io
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from cloudckpt.formats.base import MAX_HEADER, Malformed, OverLimit, parsing
+from cloudckpt.transfer.tasks import parallel
 
 
 class Data(Protocol):
@@ -54,12 +56,29 @@ class Paged:
         if len(self._pages) > self._keep:
             self._pages.clear()
         if missing := [number for number in numbers if number not in self._pages]:
-            span = range(missing[0], missing[-1] + 1)
-            fetched = self._data.read(span.start * self._page, len(span) * self._page)
-            for index, number in enumerate(span):
-                self._pages[number] = fetched[index * self._page : (index + 1) * self._page]
+            self._fetch(range(missing[0], missing[-1] + 1))
         offset = start % self._page
         return b"".join(self._pages[number] for number in numbers)[offset : offset + size]
+
+    def prefetch(self, ranges: Iterable[tuple[int, int]], concurrency: int) -> None:
+        """`ranges` are starts and sizes."""
+        wanted = {
+            number
+            for start, size in ranges
+            for number in range(start // self._page, -(-min(start + size, self.size) // self._page))
+        }
+        spans: list[range] = []
+        for number in sorted(wanted - self._pages.keys()):
+            if spans and number - spans[-1].stop < 2:
+                spans[-1] = range(spans[-1].start, number + 1)
+            else:
+                spans.append(range(number, number + 1))
+        parallel(self._fetch, spans, concurrency)
+
+    def _fetch(self, span: range) -> None:
+        fetched = self._data.read(span.start * self._page, len(span) * self._page)
+        for index, number in enumerate(span):
+            self._pages[number] = fetched[index * self._page : (index + 1) * self._page]
 
 
 class EndOfData(Malformed):

@@ -2,8 +2,11 @@
 
 import contextlib
 import functools
+import json
 from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 from cloudckpt.formats import zip as zips
 from cloudckpt.formats.archive import Archive
@@ -19,9 +22,11 @@ from cloudckpt.formats.base import (
     tensor_info,
 )
 from cloudckpt.formats.data import Data, File, Paged
+from cloudckpt.formats.hdf5_prefetch import prefetched
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
 WEIGHTS_MEMBER = "model.weights.h5"
+NOTE = "cloudckpt"
 
 _HEAD = 64 << 10
 _END_OF_FREE_LIST = 1
@@ -29,9 +34,12 @@ _MAX_FREE_BLOCKS = 100_000
 
 
 class KerasHdf5(Checkpoint):
-    def __init__(self, data: Data) -> None:
-        self.data = data
+    def __init__(self, data: Data, concurrency: int = 1, *, is_shard: bool = False) -> None:
+        self.data, self._concurrency = data, concurrency
         self._open_failed = False
+        if is_shard:
+            self.format, self.reason = Format.KERAS_WEIGHTS, "a weight map names it"
+            return
         try:
             self.check_whole()
             names = self._root_names()
@@ -65,7 +73,7 @@ class KerasHdf5(Checkpoint):
             raise Malformed("its HDF5 structure is damaged")
 
     def tensors(self) -> dict[str, TensorInfo]:
-        return tensors(self.data)
+        return tensors(self.data, self._concurrency)
 
     def _root_names(self) -> set[str]:
         import h5py
@@ -87,6 +95,10 @@ class KerasArchive(Archive):
     format = Format.KERAS
     reason = "it is a zip with Keras's metadata.json"
 
+    def __init__(self, data: Data, concurrency: int = 1) -> None:
+        super().__init__(data)
+        self._concurrency = concurrency
+
     def check_whole(self) -> None:
         self.member("config.json")
         if not any(member.name.startswith("model.weights.") for member in self.members):
@@ -94,8 +106,10 @@ class KerasArchive(Archive):
 
     def tensors(self) -> dict[str, TensorInfo]:
         # With `weights_format="npz"` the weights are pickled objects.
-        pickled = any(member.name == "model.weights.npz" for member in self.members)
-        return {} if pickled else tensors(self.weights)
+        if any(member.name == "model.weights.npz" for member in self.members):
+            return {}
+        concurrency = 1 if self.member(WEIGHTS_MEMBER).compressed else self._concurrency
+        return tensors(self.weights, concurrency)
 
     @functools.cached_property
     def weights(self) -> Data:
@@ -168,29 +182,53 @@ def opened(data: Data, budget: int = MAX_HEADER) -> Iterator[Any]:
         raise Malformed(f"its HDF5 structure is damaged ({error})") from None
 
 
-def datasets(file: Any) -> Iterator[tuple[str, Any, TensorInfo]]:
-    """Each numeric dataset once. Links to other files are never followed."""
+def objects(file: Any) -> tuple[list[str], list[str]]:
+    """The names of its groups and of its datasets. Links to other files are never followed."""
     import h5py
 
-    names: list[str] = []
+    groups: list[str] = []
+    datasets: list[str] = []
 
     def note(name: bytes, info: Any) -> None:
-        if info.type == h5py.h5o.TYPE_DATASET:
-            names.append(name.decode())
-        if len(names) > MAX_TENSORS:
+        if info.type in (h5py.h5o.TYPE_DATASET, h5py.h5o.TYPE_GROUP):
+            (groups if info.type == h5py.h5o.TYPE_GROUP else datasets).append(name.decode())
+        if len(groups) + len(datasets) > MAX_TENSORS:
             raise OverLimit("the count of its datasets", MAX_TENSORS)
 
     h5py.h5o.visit(file.id, note, info=True)
-    for name in names:
-        dataset = file[name]
-        dtype = dataset.dtype.name
-        # HDF5 has no bfloat16, so Keras stores two opaque bytes and names the type beside them.
-        if dataset.dtype.kind == "V" and dataset.dtype.itemsize == 2 and "dtype" in dataset.attrs:
-            dtype = "bfloat16"
-        elif dataset.dtype.kind not in "biufc":
-            continue
-        if dataset.shape is not None:
-            yield name, dataset, tensor_info(dataset.shape, dtype)
+    return groups, datasets
+
+
+def info_of(dataset: Any) -> TensorInfo | None:
+    """None unless it holds numbers."""
+    dtype = dataset.dtype.name
+    # HDF5 has no bfloat16, so Keras stores two opaque bytes and names the type beside them.
+    if dataset.dtype.kind == "V" and dataset.dtype.itemsize == 2 and "dtype" in dataset.attrs:
+        dtype = "bfloat16"
+    elif dataset.dtype.kind not in "biufc":
+        return None
+    return None if dataset.shape is None else tensor_info(dataset.shape, dtype)
+
+
+def other_value(dataset: Any) -> Any:
+    start_of(dataset)
+    if (dataset.size or 0) * dataset.dtype.itemsize > MAX_HEADER:
+        raise OverLimit(f"the size of dataset {dataset.name!r}", MAX_HEADER)
+    return np.array(dataset)
+
+
+def note_in(file: Any) -> dict[str, Any] | None:
+    """What our callbacks keep in a file, as JSON in an attribute that Keras does not look at."""
+    text = file.attrs.get(NOTE)
+    with contextlib.suppress(TypeError, ValueError):
+        return note if isinstance(note := json.loads(text), dict) else None
+    return None
+
+
+def note_of(checkpoint: KerasHdf5 | KerasArchive) -> dict[str, Any] | None:
+    data = checkpoint.weights if isinstance(checkpoint, KerasArchive) else checkpoint.data
+    with opened(Paged(data, 2048)) as file:
+        return note_in(file)
 
 
 def start_of(dataset: Any) -> int | None:
@@ -201,6 +239,7 @@ def start_of(dataset: Any) -> int | None:
     return start if dataset.dtype.isnative and dataset.size else None
 
 
-def tensors(data: Data) -> dict[str, TensorInfo]:
-    with opened(Paged(data, 2048)) as file:
-        return {name: info for name, _, info in datasets(file)}
+def tensors(data: Data, concurrency: int) -> dict[str, TensorInfo]:
+    with opened(prefetched(data, concurrency)) as file:
+        infos = {name: info_of(file[name]) for name in objects(file)[1]}
+    return {name: info for name, info in infos.items() if info}

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from cloudckpt.errors import CorruptCheckpointError, ObjectChangedError, UnknownFormatError
-from cloudckpt.formats import names, recognise
+from cloudckpt.formats import hdf5, names, recognise
 from cloudckpt.formats.base import (
     Checkpoint,
     Format,
@@ -164,6 +164,15 @@ def find_file(place: Place, info: ObjectInfo) -> Found:
     source = open_listed(place.tuned(progress=None), info)
     with reporting(place):
         return Found(place, recognise.file(source, source.concurrency), source)
+
+
+def find_hdf5(place: Place, info: ObjectInfo) -> Found:
+    """For a shard of Keras's weights, whose root need not show that Keras wrote it."""
+    source = open_listed(place.tuned(progress=None), info)
+    with reporting(place):
+        checkpoint = hdf5.KerasHdf5(source, source.concurrency, is_shard=True)
+        checkpoint.check_whole()
+    return Found(place, checkpoint, source)
 
 
 def find_folder(folder: Folder) -> Found:

@@ -22,7 +22,7 @@ def file(data: Data, concurrency: int = 1) -> Checkpoint:
     if any(magic in head[:32] for magic in LEGACY_MAGIC):
         return LegacyFile(data)
     if head.startswith(hdf5.MAGIC):
-        return hdf5.KerasHdf5(data)
+        return hdf5.KerasHdf5(data, concurrency)
     if head.startswith(sds.MAGIC):
         return sds.SdsArchive(data)
     if safetensors.looks_like(head):
@@ -70,7 +70,7 @@ def _by_members(data: Data, members: dict[str, zips.Member], concurrency: int) -
         any(name.startswith("model.weights.") for name in members)
         or b"keras_version" in data.read(members["metadata.json"].header, 256)
     ):
-        return hdf5.KerasArchive(data)
+        return hdf5.KerasArchive(data, concurrency)
     if members and all(name.endswith(".npy") for name in members):
         return Npz(data, concurrency)
     raise NotACheckpoint(f"an ordinary zip archive, which holds {_some(list(members))}")
@@ -81,7 +81,7 @@ def _by_first_member(data: Data, head: bytes, first: str, concurrency: int) -> A
     if rest in ("data.pkl", "version", "data/0") or rest.startswith(("code/", "extra/")):
         return TorchArchive(data, f"{root}/", None, scripted=rest not in ("data.pkl", "version"))
     if first == "metadata.json" and b"keras" in head[:256]:
-        return hdf5.KerasArchive(data)
+        return hdf5.KerasArchive(data, concurrency)
     return Npz(data, concurrency) if first.endswith(".npy") else None
 
 

@@ -4,8 +4,6 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
 from cloudckpt.formats import safetensors
 from cloudckpt.formats.base import item_bits
 from cloudckpt.loaders import arrays, layout, tensors
@@ -98,7 +96,7 @@ def _contents(ordered: dict[str, Stored]) -> Iterator[memoryview]:
                 yield from _streamed(extent)
             continue
         for tensor in tensors.load({name: ordered[name] for name in names}, HostMemory()).values():
-            yield np.ascontiguousarray(arrays.as_numpy(tensor)).reshape(-1).view(np.uint8).data
+            yield buffers.of_array(arrays.as_numpy(tensor))
 
 
 def _in_order(tensor: Stored) -> list[Extent] | None:

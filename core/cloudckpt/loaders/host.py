@@ -9,7 +9,8 @@ from cloudckpt.transfer.tasks import parallel
 
 
 class HostLoader:
-    largest_range = None
+    def __init__(self, largest_range: int | None = None) -> None:
+        self.largest_range = largest_range
 
     def run(self, fetches: Sequence[Fetch], crc32: bool) -> list[list[int] | None]:
         concurrency = fetches[0].source.concurrency if fetches else 1

@@ -12,16 +12,15 @@ from cloudckpt.errors import UnknownFormatError
 from cloudckpt.formats import codecs, hdf5, msgpack, npz, zarr
 from cloudckpt.formats import zip as zips
 from cloudckpt.formats.base import Format, Malformed, TensorInfo
-from cloudckpt.formats.data import Data, InMemory, Paged, Window
+from cloudckpt.formats.data import Data, InMemory
 from cloudckpt.formats.dcp import Dcp
 from cloudckpt.formats.inspection import Found
 from cloudckpt.formats.pytrees import InMsgpack, InZarr, Pytree
 from cloudckpt.formats.safetensors import SafetensorsFile, ShardedSafetensors
 from cloudckpt.formats.torch import LegacyFile, TorchArchive
-from cloudckpt.loaders import fetching, layout, selection, torch_layouts
+from cloudckpt.loaders import hdf5_layouts, layout, selection, torch_layouts
 from cloudckpt.loaders.fetching import Extent
-from cloudckpt.loaders.host import HostLoader
-from cloudckpt.loaders.layout import Array, Choose, Held, Stored, Tile, Tiled, View
+from cloudckpt.loaders.layout import Array, Choose, Stored, Tile, Tiled, View
 from cloudckpt.loaders.memory import Memory
 from cloudckpt.transfer import buffers
 from cloudckpt.transfer.source import Source
@@ -52,7 +51,9 @@ def of(found: Found, only: selection.Only, host: Memory | None) -> dict[str, Sto
     if isinstance(checkpoint, Dcp):
         return torch_layouts.of_dcp(checkpoint, choose)
     if isinstance(checkpoint, hdf5.KerasHdf5 | hdf5.KerasArchive):
-        return _hdf5(checkpoint, choose, hold=host is not None)
+        extent = hdf5_layouts.extent_of(checkpoint)
+        stored = hdf5_layouts.contents(extent, hold=host is not None).tensors
+        return {name: stored[name] for name in choose({n: t.info for n, t in stored.items()})}
     return _BY_CLASS[Pytree if isinstance(checkpoint, Pytree) else type(checkpoint)](
         checkpoint, choose
     )
@@ -184,53 +185,6 @@ def _decode_chunk(array: zarr.Array, chunk: zarr.Chunk, raw: memoryview) -> Arra
     if done != len(content):
         raise Malformed(f"chunk {chunk.key!r} does not have the size of its shape")
     return layout.as_array(content, array.info._replace(shape=array.chunk_shape))
-
-
-def _hdf5(
-    checkpoint: hdf5.KerasHdf5 | hdf5.KerasArchive, choose: Choose, hold: bool
-) -> dict[str, Stored]:
-    """HDF5's index is scattered among its data, and costs a round trip a dataset to follow.
-
-    So when all of it is wanted on the host, the file is read first, and the arrays lie in that.
-    """
-    source = _source(checkpoint.data)
-    extent = Extent(source, 0, source.size)
-    if isinstance(checkpoint, hdf5.KerasArchive):
-        extent = Extent.of(source, checkpoint.member(hdf5.WEIGHTS_MEMBER)).located()
-    held = None
-    if hold or (extent.member and extent.member.compressed):
-        held = buffers.allocate(extent.size, scratch=False)
-        fetching.read(HostLoader(), [(extent, held)])
-        held = zips.inflated(extent.member, held) if extent.member else held
-    data: Data = (
-        InMemory(held)
-        if held is not None
-        else Paged(Window(source, extent.start, extent.size), 2048)
-    )
-    with hdf5.opened(data) as file:
-        found = {
-            name: (info, hdf5.start_of(dataset)) for name, dataset, info in hdf5.datasets(file)
-        }
-    stored = {}
-    for name in choose({name: info for name, (info, _) in found.items()}):
-        info, start = found[name]
-        if start is not None and start + info.bytes > data.size:
-            raise Malformed(f"dataset {name!r} lies beyond the end of the file")
-        if start is None:
-            read = functools.partial(_read_dataset, data, name, info)
-            stored[name] = Stored(info, Tiled.whole(info.shape, None, read))
-        elif held is None:
-            stored[name] = Stored(info, View(extent.part(start, info.bytes)))
-        else:
-            stored[name] = Stored(info, Held(held[start : start + info.bytes]))
-    return stored
-
-
-def _read_dataset(data: Data, name: str, info: TensorInfo, _: memoryview) -> Array:
-    """For a dataset in chunks, compressed, or in the other byte order."""
-    with hdf5.opened(data, budget=1 << 62) as file:
-        array: Array = np.asarray(file[name][()])
-    return layout.as_array(array.tobytes(), info) if array.dtype.kind == "V" else array
 
 
 def _source(data: Data) -> Source:

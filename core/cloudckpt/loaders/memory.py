@@ -37,8 +37,10 @@ class Memory(Protocol):
 
 
 class HostMemory:
-    loader = HostLoader()
     on_host = True
+
+    def __init__(self, largest_range: int | None = None) -> None:
+        self.loader = HostLoader(largest_range)
 
     def allocate(self, size: int) -> tuple[Any, Bytes]:
         view = buffers.allocate(size, scratch=False)

@@ -32,6 +32,11 @@ def as_bytes(data: Any) -> memoryview:
     return view.cast("B") if view.c_contiguous else memoryview(view.tobytes())
 
 
+def of_array(array: Any) -> memoryview:
+    """An array's bytes in C order, also for the types that have no buffer format."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
 def address(view: memoryview) -> int:
     return int(np.frombuffer(view, np.uint8).__array_interface__["data"][0])
 

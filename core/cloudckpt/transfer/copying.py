@@ -3,7 +3,9 @@
 import secrets
 import time
 
+from cloudckpt.options import MIB
 from cloudckpt.stores.base import ObjectInfo, ServerCopy
+from cloudckpt.transfer import buffers
 from cloudckpt.transfer.place import Place, Progress
 from cloudckpt.transfer.readahead import ReadAhead
 from cloudckpt.transfer.source import open_source
@@ -26,6 +28,13 @@ def copy_object(origin: Place, info: ObjectInfo, goal: Place, guard: Guard = ung
             Progress(goal, info.size).advance(info.size)
             return
     _stream(origin, info, goal, guard)
+
+
+def send_file(path: str, upload: Upload) -> None:
+    with open(path, "rb", buffering=0) as file:
+        buffer = buffers.allocate(MIB)
+        while count := file.readinto(buffer):
+            upload.write(buffer[:count])
 
 
 def same_service(origin: Place, goal: Place) -> bool:

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from cloudckpt.background.saver import Payload
-from cloudckpt.background.snapshot import Block
+from cloudckpt.background.snapshot import Block, on_host
 from cloudckpt.formats.zip_crcs import CrcFiller
 from cloudckpt.loaders.device import Span
 from cloudckpt.loaders.plan import BLOCK
@@ -116,7 +116,7 @@ def _storage(block: Block) -> Any:
         return block.buffer.untyped_storage()
     if not len(block):
         return torch.UntypedStorage(0)
-    return torch.frombuffer(block, dtype=torch.uint8).untyped_storage()
+    return torch.frombuffer(on_host(block), dtype=torch.uint8).untyped_storage()
 
 
 class _Sink:

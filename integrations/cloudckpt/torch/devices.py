@@ -26,6 +26,15 @@ def flat(view: memoryview) -> torch.Tensor:
     return torch.frombuffer(view, dtype=torch.uint8)
 
 
+def block_of(tensor: torch.Tensor) -> Bytes:
+    """A tensor's bytes in C order, where they are."""
+    plain = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    if not plain.nbytes or plain.device.type == "cpu":
+        return buffers.foreign(plain.data_ptr(), plain.nbytes, plain)
+    whole = plain.as_strided((plain.numel(),), (1,)).view(torch.uint8)
+    return Span(device_for(plain.device), whole, 0, plain.nbytes)
+
+
 class HostMemory:
     """Each buffer is torch's own allocation, so it can be resized, and is freed by itself."""
 

@@ -1,0 +1,97 @@
+"""Tensors for a consumer that takes them one at a time, fetched ahead in bounded memory."""
+
+import functools
+from types import TracebackType
+
+from cloudckpt.loaders import tensors
+from cloudckpt.loaders.layout import Loaded, Stored, View
+from cloudckpt.loaders.memory import Memory
+from cloudckpt.options import MIB
+from cloudckpt.transfer import buffers
+from cloudckpt.transfer.checksums import CRC32C
+from cloudckpt.transfer.tasks import Tasks
+
+_LANES = 3
+_BATCH = 32 * MIB
+_AHEAD = 224 * MIB
+_KEPT = 64 << 10
+"""Tensors of up to this size lie out of order in HDF5, and are not worth a second request."""
+
+
+class Stream:
+    """Fetches in the order of the bytes. Any order of taking works, and that one is fastest."""
+
+    def __init__(self, stored: dict[str, Stored], memory: Memory) -> None:
+        self._stored, self._memory = stored, memory
+        names = sorted(stored, key=lambda name: _position(stored[name]))
+        self._batches = list(tensors.batches(names, self._size, _BATCH))
+        self._batch_of = {name: n for n, batch in enumerate(self._batches) for name in batch}
+        self._sizes = [sum(map(self._size, batch)) for batch in self._batches]
+        self._ready: dict[int, dict[str, Loaded]] = {}
+        self._started: set[int] = set()
+        self._crcs: dict[str, int] = {}
+        self._front = 0
+        self._tasks = Tasks(_LANES)
+        views = [tensor.layout for tensor in stored.values() if isinstance(tensor.layout, View)]
+        self._sources = {view.extent.source: view.extent.source.concurrency for view in views}
+
+    def __enter__(self) -> "Stream":
+        for source, concurrency in self._sources.items():
+            source.concurrency = -(-concurrency // _LANES)  # The lanes share the connections.
+        self._fetch_from(0)
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        self._tasks.cancel()
+        self._ready.clear()
+        for source, concurrency in self._sources.items():
+            source.concurrency = concurrency
+
+    def take(self, name: str) -> Loaded:
+        """The caller gets memory of its own each time."""
+        number = self._batch_of[name]
+        if self._size(name) > _KEPT or number not in self._started:
+            self._fetch_from(number)
+        self._tasks.wait_until(lambda: number in self._ready)
+        loaded = self._ready[number].pop(name, None)
+        return loaded or self._load([name])[name]
+
+    def _fetch_from(self, number: int) -> None:
+        self._front = max(self._front, number)
+        for passed, held in list(self._ready.items()):
+            if passed < self._front - 1 and passed != number:
+                self._ready[passed] = {n: t for n, t in held.items() if self._size(n) <= _KEPT}
+        room = _AHEAD
+        for following in range(number, len(self._batches)):
+            room -= self._sizes[following]
+            if following > number and (room < 0 or number < self._front):
+                break
+            if following not in self._started:
+                self._started.add(following)
+                self._tasks.submit(functools.partial(self._fetch, following))
+
+    def _fetch(self, number: int) -> None:
+        self._ready[number] = self._load(self._batches[number])
+
+    def _load(self, names: list[str]) -> dict[str, Loaded]:
+        """A checksum vouches for the first read of each byte. Later reads are held against that."""
+        loaded = tensors.load({name: self._stored[name] for name in names}, self._memory)
+        for name, tensor in loaded.items() if self._memory.on_host else ():
+            where, crc = self._stored[name].layout, CRC32C.of([buffers.as_bytes(tensor.buffer)])
+            if self._crcs.setdefault(name, crc) != crc and isinstance(where, View):
+                raise where.extent.source.corrupt(f"two reads of {name!r} gave different bytes")
+        return loaded
+
+    def _size(self, name: str) -> int:
+        return self._stored[name].info.bytes
+
+
+def _position(tensor: Stored) -> tuple[str, int]:
+    if not isinstance(tensor.layout, View):
+        return "", 0
+    return tensor.layout.extent.source.url, tensor.layout.extent.start

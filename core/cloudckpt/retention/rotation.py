@@ -1,0 +1,144 @@
+"""Keeping the last and the best of the files that one name pattern produces.
+
+Each file carries its own score and time in a note, so a job that starts again needs no memory.
+"""
+
+import logging
+import math
+import os
+import re
+import string
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from cloudckpt.errors import CorruptCheckpointError, ObjectChangedError, UnknownFormatError
+from cloudckpt.formats import hdf5, inspection, names
+from cloudckpt.options import Options
+from cloudckpt.retention.removal import remove_at
+from cloudckpt.stores.base import ObjectInfo
+from cloudckpt.transfer.place import Place
+from cloudckpt.transfer.tasks import parallel
+
+log = logging.getLogger("cloudckpt")
+
+_COUNTERS = ("epoch", "batch")
+_NUMBER = r" *[-+]?(?:\d[\d,_]*(?:\.\d+)?(?:[eE][-+]?\d+)?|nan|inf|NAN|INF)%? *"
+
+
+class Pattern:
+    """A `str.format` template whose fields are numbers."""
+
+    def __init__(self, template: str, options: Options) -> None:
+        parts = list(string.Formatter().parse(template))
+        fixed = ""
+        while parts and parts[0][1] is None:
+            fixed += parts.pop(0)[0]
+        if parts:
+            fixed += parts[0][0]
+            parts[0] = ("", *parts[0][1:])
+        folder, slash, start = fixed.rpartition("/")
+        self.folder = Place.of(folder + slash or os.curdir, options)
+        self.is_deep = any("/" in text for text, *_ in parts)
+        self._fields = [(name, spec or "") for _, name, spec, _ in parts if name is not None]
+        rest = (re.escape(text) + ("" if n is None else f"({_NUMBER})") for text, n, *_ in parts)
+        self._regex = re.compile(re.escape(start) + "".join(rest))
+
+    def values(self, key: str) -> dict[str, float] | None:
+        """The numbers that give this name. None if no numbers do."""
+        match = self._regex.fullmatch(key.removeprefix(self.folder.location.prefix))
+        if match is None:
+            return None
+        found: dict[str, float] = {}
+        for (name, spec), text in zip(self._fields, match.groups(), strict=True):
+            number = text.replace(",", "").replace("%", "")
+            try:
+                found[name] = int(number) if name in _COUNTERS else float(number)
+                if name in _COUNTERS and format(found[name], spec) != text:
+                    return None
+            except ValueError:
+                return None
+            if "%" in text:
+                found[name] /= 100
+        return found
+
+
+@dataclass(frozen=True)
+class _Entry:
+    order: tuple[float, ...]
+    score: float | None
+    """NaN for a file that was saved without one, and None if that is not known."""
+
+
+class Rotation:
+    def __init__(
+        self, pattern: Pattern, keep_last: int | None, keep_best: int | None, monitor: str
+    ) -> None:
+        self.pattern = pattern
+        self._keep_last, self._keep_best, self._monitor = keep_last, keep_best, monitor
+        self._own: dict[str, _Entry] = {}
+        self._earlier: dict[tuple[str, str], _Entry | None] = {}
+        self._count = 0
+
+    def note(self, time: float, score: float | None) -> dict[str, Any]:
+        """What a file has to carry."""
+        known = score is not None and not math.isnan(score)
+        return {"time": time, "monitor": self._monitor, "score": score if known else None}
+
+    def rotate(self, saved: Place, score: float | None, rank: Callable[[float], float]) -> None:
+        """Call once a file is durable. A lower `rank` is better."""
+        self._count += 1
+        # This job's files are the newest, whatever the clocks say.
+        self._own[saved.key] = _Entry((math.inf, self._count), math.nan if score is None else score)
+        entries = self._unpinned()
+        newest_first = sorted(entries, key=lambda key: entries[key].order, reverse=True)
+        kept = set(newest_first[: self._keep_last or 0])
+        if self._keep_best:
+            scores = {key: entries[key].score for key in reversed(newest_first)}
+            ranks = {k: rank(s) for k, s in scores.items() if s is not None and not math.isnan(s)}
+            kept |= {key for key, known in scores.items() if known is None}
+            kept |= set(sorted(ranks, key=ranks.__getitem__)[: self._keep_best])
+            if len(ranks) < self._keep_best:  # With too few scores, the newest stand in.
+                unscored = [key for key in newest_first if key not in ranks]
+                kept |= set(unscored[: self._keep_best - len(ranks)])
+        for key in reversed(newest_first):
+            if key not in kept and not remove_at(saved.at(key)):
+                log.info("Kept %s, which is pinned.", saved.at(key))
+
+    def _unpinned(self) -> dict[str, _Entry]:
+        folder = self.pattern.folder
+        pages = folder.pages(recursive=self.pattern.is_deep)
+        listed = {info.key: info for page in pages for info in page.objects}
+        files = [
+            info
+            for key, info in listed.items()
+            if self.pattern.values(key) is not None and key + names.PIN_SUFFIX not in listed
+        ]
+        found = parallel(self._entry, files, folder.options.concurrency)
+        return {info.key: entry for info, entry in zip(files, found, strict=True) if entry}
+
+    def _entry(self, info: ObjectInfo) -> _Entry | None:
+        if info.key in self._own:
+            return self._own[info.key]
+        if (info.key, info.version) not in self._earlier:
+            self._earlier[info.key, info.version] = self._read(info)
+        return self._earlier[info.key, info.version]
+
+    def _read(self, info: ObjectInfo) -> _Entry | None:
+        """None for what is not a whole Keras file. That neither counts nor goes."""
+        place = self.pattern.folder.at(info.key)
+        try:
+            checkpoint = inspection.find_file(place, info).checkpoint
+            if not isinstance(checkpoint, hdf5.KerasHdf5 | hdf5.KerasArchive):
+                return None
+            with inspection.reporting(place):
+                checkpoint.check_whole()
+                note: Mapping[str, Any] = hdf5.note_of(checkpoint) or {}
+        except (UnknownFormatError, CorruptCheckpointError, ObjectChangedError):
+            return None
+        values = self.pattern.values(info.key) or {}
+        time, score = note.get("time"), values.get(self._monitor)
+        if note.get("monitor") == self._monitor:
+            score = note["score"] if isinstance(note.get("score"), int | float) else math.nan
+        counters = (values.get(name, 0) for name in _COUNTERS)
+        return _Entry((time if isinstance(time, float) else info.modified, *counters), score)

@@ -1,0 +1,189 @@
+"""The stand-in for `BackupAndRestore`."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from cloudckpt.background.saver import Payload
+from cloudckpt.background.snapshot import Block
+from cloudckpt.errors import CheckpointError, CorruptCheckpointError
+from cloudckpt.keras import backends, capture, internals, loading
+from cloudckpt.keras.callbacks import Saving
+from cloudckpt.location import Url
+from cloudckpt.options import Options
+from cloudckpt.retention.removal import remove_at
+from cloudckpt.transfer import pending
+from cloudckpt.transfer.copying import copy_object
+from cloudckpt.transfer.place import Place
+from cloudckpt.transfer.probe import require_writable
+from cloudckpt.transfer.upload import Upload
+
+log = logging.getLogger("cloudckpt")
+
+_NAMES = ("backup.weights.h5", "backup-previous.weights.h5")
+_SEEDS, _METRICS = "cloudckpt/seeds", "cloudckpt/metrics"
+
+
+@dataclasses.dataclass
+class _Position:
+    epoch: int = 0
+    batch: int = 0
+    """How many batches of that epoch are done."""
+    shuffling: int | None = None
+
+
+class CloudBackupAndRestore(Saving):
+    """`keras.callbacks.BackupAndRestore` with one file, so that nothing can be out of step.
+
+    The file holds the weights, the optimizer, the layers' random seeds, the metrics and the
+    position. A `fit` that finds it goes on from the batch after it.
+
+    Example::
+
+        model.fit(x, y, epochs=10, callbacks=[CloudBackupAndRestore("gs://bucket/run/backup")])
+
+    Args:
+        backup_dir: The folder for the file. Nothing else in it is touched.
+        save_freq: "epoch", or a number of batches.
+        double_checkpoint: Also keep the backup before, in case the newest is damaged at rest.
+        delete_checkpoint: Remove the backup once `fit` has finished.
+        background: As in `CloudModelCheckpoint`.
+        options: How to reach the store.
+    """
+
+    def __init__(
+        self,
+        backup_dir: Url,
+        save_freq: str | int = "epoch",
+        double_checkpoint: bool = False,
+        delete_checkpoint: bool = True,
+        *,
+        background: bool = True,
+        options: Options | None = None,
+    ) -> None:
+        super().__init__()
+        if not backup_dir:
+            raise ValueError("Empty `backup_dir` argument passed. Name a folder.")
+        if save_freq != "epoch" and not (isinstance(save_freq, int) and save_freq > 0):
+            raise ValueError(f"save_freq must be 'epoch' or a number from 1; got {save_freq!r}.")
+        self._configure(background, options)
+        self.backup_dir, self.save_freq = backup_dir, save_freq
+        self.double_checkpoint, self.delete_checkpoint = double_checkpoint, delete_checkpoint
+        self._folder = folder = Place.of(backup_dir, self.options)
+        self._newest, self._previous = (folder.at(folder.location.prefix + n) for n in _NAMES)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        model = self.model
+        capture.require_built(model)
+        if not internals.can_stream():
+            raise CheckpointError("CloudBackupAndRestore does not know this Keras. Upgrade it.")
+        if backends.is_writer(model):
+            require_writable(self._folder, and_removable=self.delete_checkpoint)
+        self._batches = internals.Batches()
+        self._position, self._unsaved = _Position(), 0
+        self._metrics: list[Any] = []
+        self._restored = self._newest_is_damaged = False
+        pending.wait(self._newest.location)
+        if self._newest.find() is None:
+            return
+        if model.optimizer is not None and not model.optimizer.built:
+            model.optimizer.build(model.trainable_variables)
+        try:
+            self._restore(self._newest)
+        except CorruptCheckpointError as error:
+            if self._previous.find() is None:
+                raise
+            log.warning("%s Going back to %s.", error, self._previous)
+            self._restore(self._previous)
+            self._newest_is_damaged = True
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        done = self._position.batch if self._position.epoch == epoch else 0
+        if done and self._batches.skip(self.model, done):
+            _assign(self.model.metrics_variables, self._metrics)
+        else:
+            self._position = _Position(epoch)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._unsaved += batch + 1 - self._position.batch
+        self._position.batch = batch + 1
+        steps = (self.params or {}).get("steps")
+        # After an epoch's last batch come its validation and its other callbacks.
+        if self._is_due() and (steps is None or self._position.batch < steps):
+            self._back_up()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._saver.get().check()
+        self._position = _Position(epoch + 1)
+        if self.save_freq == "epoch" or self._is_due() or not self._unsaved:
+            self._back_up()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if self._restored:
+            internals.start_at(self.model, None)
+        self._finish()
+        if self.delete_checkpoint and backends.is_writer(self.model):
+            for place in (self._previous, self._newest):
+                if not remove_at(place):
+                    log.warning("Kept %s, which is pinned. The next fit resumes from it.", place)
+
+    def _is_due(self) -> bool:
+        return isinstance(self.save_freq, int) and self._unsaved >= self.save_freq
+
+    def _back_up(self) -> None:
+        self._unsaved = 0
+        self._save(self._newest, self._capture)
+
+    def _capture(self) -> Payload:
+        model = self.model
+        if (recorder := capture.record(model)) is None:
+            raise CheckpointError(
+                f"Cannot back up {model.name!r}: one of its layers reaches into the HDF5 file. "
+                "Have its save_own_variables use the store as a mapping."
+            )
+        for path, variables in ((_SEEDS, _seeds(model)), (_METRICS, model.metrics_variables)):
+            recorder.make(path)
+            for number, variable in enumerate(variables):
+                recorder[str(number)] = variable
+        position = dataclasses.replace(self._position, shuffling=self._batches.shuffling)
+        payload = capture.weights_file(recorder, dataclasses.asdict(position))
+        write_file, doubles = payload.write, self.double_checkpoint and not self._newest_is_damaged
+        self._newest_is_damaged = False
+
+        def write(upload: Upload, blocks: Sequence[Block]) -> None:
+            if doubles and (info := self._newest.find()):
+                copy_object(self._newest, info, self._previous)
+            write_file(upload, blocks)
+
+        return dataclasses.replace(payload, write=write)
+
+    def _restore(self, place: Place) -> None:
+        model = self.model
+        with loading.weights_at(place) as (store, note):
+            if not note or not all(type(note.get(name)) is int for name in ("epoch", "batch")):
+                raise CheckpointError(f"{place} is no backup. Remove it, or use another folder.")
+            internals.load_state(model, store, None, skip_mismatch=False)
+            _assign(_seeds(model), _values(store.get(_SEEDS)))
+            self._metrics = _values(store.get(_METRICS))
+        self._position, self._restored = _Position(note["epoch"], note["batch"]), True
+        self._batches.shuffle_from(note.get("shuffling"))
+        internals.start_at(model, self._position.epoch)
+        log.info("Resuming from %s: epoch %d, batch %d.", place, note["epoch"] + 1, note["batch"])
+
+
+def _seeds(model: Any) -> list[Any]:
+    """The state that Keras leaves out of a weights file, such as that of dropout."""
+    weights = set(map(id, model.weights))
+    return [variable for variable in model.variables if id(variable) not in weights]
+
+
+def _values(store: Any) -> list[Any]:
+    return [store[str(number)] for number in range(len(store))]
+
+
+def _assign(variables: list[Any], values: list[Any]) -> None:
+    """They do not fit if the script has changed. Then only the weights carry over."""
+    if [tuple(each.shape) for each in variables] == [tuple(each.shape) for each in values]:
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(value)

@@ -1,0 +1,60 @@
+"""What the two callbacks share."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from cloudckpt.background.saver import Payload, Saver, SaveStats
+from cloudckpt.keras import backends
+from cloudckpt.options import Options, or_default
+from cloudckpt.process import PerProcess
+from cloudckpt.transfer.place import Place
+
+# A model's callbacks share one snapshot, and one queue.
+_savers: PerProcess["weakref.WeakKeyDictionary[Any, Saver]"] = PerProcess(weakref.WeakKeyDictionary)
+
+
+class Saving(keras.callbacks.Callback):  # type: ignore[misc]
+    def _configure(self, background: bool, options: Options | None) -> None:
+        if not isinstance(background, bool):
+            raise TypeError(f"background must be True or False, got {type(background).__name__}.")
+        self.background = background
+        self.options = or_default(options)
+        self._saver = PerProcess(Saver)
+        self._stats: list[SaveStats] = []
+
+    @property
+    def stats(self) -> list[SaveStats]:
+        """For each save that this process has made durable: `url`, `bytes`, `stall`, `durable`."""
+        return list(self._stats)
+
+    def wait(self) -> None:
+        """Block until every save is durable, and raise what failed."""
+        self._saver.get().wait()
+
+    def set_model(self, model: Any) -> None:
+        super().set_model(model)
+        shared = _savers.get().setdefault(model, self._saver.get())
+        if shared is not self._saver.get():
+            self.wait()
+            self._saver.set(shared)
+
+    def _save(self, place: Place, capture: Callable[[], Payload]) -> bool:
+        """False in the processes that leave the writing to another."""
+        saver = self._saver.get()
+        if not backends.is_writer(self.model):
+            capture()  # Reading a sharded variable takes every process.
+            return False
+        if self.background:
+            saver.save_later(place, capture, done=self._stats.append)
+        else:
+            saver.save_now(place, capture, done=self._stats.append)
+        return True
+
+    def _finish(self) -> None:
+        try:
+            self.wait()
+        finally:
+            self._saver.get().release()

@@ -1,0 +1,119 @@
+"""The stand-in for `ModelCheckpoint`."""
+
+import contextlib
+import functools
+import os
+import time
+from typing import Any
+
+import keras
+
+from cloudckpt.background.saver import Payload
+from cloudckpt.keras import backends, capture, internals
+from cloudckpt.keras.callbacks import Saving
+from cloudckpt.location import Url
+from cloudckpt.options import Options
+from cloudckpt.retention.rotation import Pattern, Rotation
+from cloudckpt.transfer.place import Place
+from cloudckpt.transfer.probe import require_writable
+
+
+class CloudModelCheckpoint(Saving, keras.callbacks.ModelCheckpoint):  # type: ignore[misc]
+    """`keras.callbacks.ModelCheckpoint`, saving to a bucket or a disk while training goes on.
+
+    Example::
+
+        callback = CloudModelCheckpoint("gs://bucket/run/{epoch:02d}.keras", keep_last=3)
+        model.fit(x, y, callbacks=[callback])
+
+    Args:
+        keep_last: Of the files that `filepath` produces, keep this many of the newest.
+        keep_best: Keep this many of the best by `monitor`, besides those of `keep_last`.
+            Pinned files stay and do not count. With neither argument, everything stays.
+        background: Copy the state and upload the copy. If false, training waits for each upload,
+            and no copy is made.
+        options: How to reach the store.
+    """
+
+    def __init__(
+        self,
+        filepath: Url,
+        monitor: str = "val_loss",
+        verbose: int = 0,
+        save_best_only: bool = False,
+        save_weights_only: bool = False,
+        mode: str = "auto",
+        save_freq: str | int = "epoch",
+        initial_value_threshold: float | None = None,
+        *,
+        keep_last: int | None = None,
+        keep_best: int | None = None,
+        background: bool = True,
+        options: Options | None = None,
+    ) -> None:
+        super().__init__(
+            os.fspath(filepath),
+            monitor=monitor,
+            verbose=verbose,
+            save_best_only=save_best_only,
+            save_weights_only=save_weights_only,
+            mode=mode,
+            save_freq=save_freq,
+            initial_value_threshold=initial_value_threshold,
+        )
+        self._configure(background, options)
+        for name, count in (("keep_last", keep_last), ("keep_best", keep_best)):
+            if count is not None and (not hasattr(count, "__index__") or count < 1):
+                raise ValueError(f"{name} must be a whole number from 1, or None; got {count!r}.")
+        self.keep_last, self.keep_best = keep_last, keep_best
+        self._rotation = self._new_rotation()
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        rotation = self._new_rotation()
+        if rotation.pattern.folder.location != self._rotation.pattern.folder.location:
+            self._rotation = rotation  # The working folder has changed.
+        if backends.is_writer(self.model):
+            rotates = bool(self.keep_last or self.keep_best)
+            require_writable(rotation.pattern.folder, and_removable=rotates)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._saver.get().check()
+        super().on_epoch_end(epoch, logs)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._finish()
+
+    def _new_rotation(self) -> Rotation:
+        pattern = Pattern(self.filepath, self.options)
+        return Rotation(pattern, self.keep_last, self.keep_best, self.monitor)
+
+    def _save_model(self, epoch: int, batch: int | None, logs: Any) -> None:
+        logs = logs or {}
+        url = self._get_file_path(epoch, batch, logs)
+        ranks = self.keep_best or (self.save_best_only and self.monitor in logs)
+        sign = -1 if ranks and not internals.lower_is_better(self) else 1
+        if not self._should_save_model(epoch, batch, logs, url):
+            return
+        place, score = Place.of(url, self.options), None
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            score = float(logs[self.monitor])
+        note = self._rotation.note(time.time(), score)
+        wrote = self._save(place, functools.partial(self._capture, place, note))
+        if wrote and (self.keep_last or self.keep_best):
+            rotate = functools.partial(
+                self._rotation.rotate, place, score, lambda value: sign * value
+            )
+            folder = self._rotation.pattern.folder.location
+            self._saver.get().after_save(folder, rotate, creates=False, background=self.background)
+
+    def _capture(self, place: Place, note: capture.Note) -> Payload:
+        model, method = self.model, "save_weights" if self.save_weights_only else "save"
+        save = getattr(model, method)
+        if getattr(save, "__func__", None) is getattr(keras.Model, method):
+            if self.save_weights_only:
+                capture.require_built(model)
+                if (recorder := capture.record(model)) is not None:
+                    return capture.weights_file(recorder, note)
+            elif place.key.endswith(".keras") and (payload := capture.model_file(model, note)):
+                return payload
+        return capture.by_stock(place, functools.partial(save, overwrite=True), note)

@@ -1,0 +1,182 @@
+"""Every use of Keras's private API. On a release that lacks a part, files take the plain road."""
+
+import contextlib
+import inspect
+import itertools
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from importlib import import_module
+from typing import Any
+
+import keras
+
+from cloudckpt.keras import backends
+
+_NEEDED = (
+    *("_serialize_model_as_json", "_save_state", "H5IOStore", "DiskIOStore"),
+    *("_model_from_config", "_load_state", "_raise_loading_failure"),
+)
+
+try:
+    _lib: Any = import_module("keras.src.saving.saving_lib")
+except ImportError:
+    _lib = None
+
+WeightsStore: Any = getattr(_lib, "H5IOStore", object)
+"""Keras takes only stores of this class, though it uses nothing of theirs but the methods."""
+
+
+def can_stream() -> bool:
+    if all(hasattr(_lib, name) for name in _NEEDED):
+        return True
+    _warn("files go through a temporary folder, which is slower")
+    return False
+
+
+def describe(model: Any) -> dict[str, bytes]:
+    """The members of a `.keras` file that come before its weights."""
+    config, metadata = _lib._serialize_model_as_json(model)
+    return {"metadata.json": metadata.encode(), "config.json": config.encode()}
+
+
+def build(config: bytes, custom_objects: Any, compile: bool, safe_mode: bool) -> Any:
+    return _lib._model_from_config(config, custom_objects, compile, safe_mode)
+
+
+def save_state(model: Any, store: Any, assets: str | None, skip: Iterable[object] = ()) -> None:
+    folder = None if assets is None else _assets_store(assets, "w")
+    with _uncopied(getattr(model, "optimizer", None)):
+        _lib._save_state(model, store, folder, "", visited_saveables=set(map(id, skip)))
+
+
+def load_state(
+    model: Any, store: Any, assets: str | None, skip_mismatch: bool, skip: Iterable[object] = ()
+) -> None:
+    failed: set[int] = set()
+    errors: dict[int, object] = {}
+    _lib._load_state(
+        model,
+        store,
+        None if assets is None else _assets_store(assets, "r"),
+        "",
+        skip_mismatch=skip_mismatch,
+        visited_saveables=set(map(id, skip)),
+        failed_saveables=failed,
+        error_msgs=errors,
+    )
+    if failed:
+        _lib._raise_loading_failure(errors, warn_only=skip_mismatch)
+
+
+def _assets_store(folder: str, mode: str) -> Any:
+    store = _lib.DiskIOStore(folder, mode="r")  # For writing, it would make a folder of its own.
+    store.mode = mode
+    return store
+
+
+def with_own_saving(model: Any) -> set[str]:
+    """The names of the layers that decide for themselves what they save."""
+    return {layer.name for layer in model._flatten_layers() if not _saves_as_stock(layer)}
+
+
+def _saves_as_stock(saveable: Any) -> bool:
+    return str(getattr(saveable.save_own_variables, "__module__", "")).startswith("keras.src.")
+
+
+@contextlib.contextmanager
+def _uncopied(optimizer: Any) -> Iterator[None]:
+    """An optimizer hands its store `variable.numpy()`, a fresh copy. Let that be the variable."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    known = isinstance(optimizer, keras.Optimizer) and all(map(_saves_as_stock, (optimizer, inner)))
+    variables = optimizer.variables if known else []
+    for variable in variables:
+        vars(variable)["numpy"] = lambda own=variable: own
+    try:
+        yield
+    finally:
+        for variable in variables:
+            vars(variable).pop("numpy", None)
+
+
+def ask_to_overwrite(url: str) -> bool:
+    return bool(import_module("keras.src.utils.io_utils").ask_to_proceed_with_overwrite(url))
+
+
+def start_at(model: Any, epoch: int | None) -> None:
+    model._initial_epoch = epoch
+
+
+def lower_is_better(callback: Any) -> bool:
+    if callback.monitor_op is None:
+        callback._set_monitor_op()
+    return bool(callback.monitor_op(0.0, 1.0))
+
+
+class Batches:
+    """The input of the `fit` that is calling. Keras shows callbacks nothing of it."""
+
+    def __init__(self) -> None:
+        frame: Any = sys._getframe()
+        while frame and not hasattr(frame.f_locals.get("epoch_iterator"), "_enumerate_iterator"):
+            frame = frame.f_back
+        self._iterator: Any = frame.f_locals["epoch_iterator"] if frame else None
+
+    @property
+    def shuffling(self) -> int | None:
+        """The count from which Keras derives the order of arrays, in the releases that do."""
+        count = getattr(getattr(self._iterator, "data_adapter", None), "_epoch", None)
+        return count if isinstance(count, int) else None
+
+    def shuffle_from(self, count: int | None) -> None:
+        if count is not None and self.shuffling is not None:
+            self._iterator.data_adapter._epoch = count
+
+    def skip(self, model: Any, count: int) -> bool:
+        """Have the next epoch pass over its first batches. False if that is not possible."""
+        iterator = self._iterator
+        if iterator is None:
+            _warn("the interrupted epoch starts again from its first batch")
+            return False
+        stock = iterator._enumerate_iterator
+
+        def skipping() -> Iterator[Any]:
+            del iterator._enumerate_iterator
+            for step, *rest in stock():
+                if step < count:
+                    for _ in itertools.islice(rest[-1], self._items_a_step()):
+                        pass
+                else:
+                    yield (step, *rest)
+
+        if backends.NAME == "jax":
+            _let_one_step_find_no_data(model)
+        iterator._enumerate_iterator = skipping
+        return True
+
+    def _items_a_step(self) -> int:
+        takes = inspect.signature(self._iterator.data_adapter.get_jax_iterator).parameters
+        stacked = backends.NAME == "jax" and "super_batch" in takes
+        return 1 if stacked else int(self._iterator.steps_per_execution)
+
+
+def _let_one_step_find_no_data(model: Any) -> None:
+    """JAX's `fit` breaks on an epoch without a step, as one is whose batches were all done."""
+    stock = model.train_function
+
+    def step(state: Any, data: Any) -> Any:
+        model.train_function = stock
+        try:
+            return stock(state, data)
+        except StopIteration:
+            return {}, state
+
+    model.train_function = step
+
+
+def _warn(consequence: str) -> None:
+    warnings.warn(
+        f"With Keras {keras.__version__}, {consequence}. Upgrade cloudckpt.",
+        RuntimeWarning,
+        stacklevel=1,
+    )

@@ -1,0 +1,264 @@
+"""`load_model` and `load_weights`."""
+
+import contextlib
+import functools
+import inspect
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from cloudckpt.copying import copy
+from cloudckpt.errors import UnknownFormatError
+from cloudckpt.formats import hdf5, inspection
+from cloudckpt.formats import zip as zips
+from cloudckpt.formats.base import MAX_HEADER, Format, Malformed, OverLimit
+from cloudckpt.formats.inspection import Found
+from cloudckpt.keras import capture, internals, shards, stores
+from cloudckpt.keras.saving import LEGACY_SUFFIXES
+from cloudckpt.loaders import hdf5_layouts
+from cloudckpt.loaders.hdf5_layouts import Contents
+from cloudckpt.location import Url
+from cloudckpt.options import Options
+from cloudckpt.transfer import pending
+from cloudckpt.transfer.place import Place
+from cloudckpt.transfer.source import Source, on_one_version
+
+_STOCK_LOAD = inspect.unwrap(keras.saving.load_model, stop=lambda f: not hasattr(f, "_cloudckpt"))
+_CURES = {
+    Format.KERAS_WEIGHTS: "Build the model, and use load_weights.",
+    Format.TF_SAVEDMODEL: "Use keras.layers.TFSMLayer.",
+}
+
+
+class NotKerasError(UnknownFormatError, ValueError):
+    """Stock Keras refuses such files with a `ValueError`."""
+
+
+def load_model(
+    filepath: Url,
+    custom_objects: Any = None,
+    compile: bool = True,
+    safe_mode: bool = True,
+    *,
+    options: Options | None = None,
+) -> Any:
+    """`keras.saving.load_model`, with parallel reads and every checksum checked.
+
+    Example::
+
+        model = cloudckpt.keras.load_model("gs://bucket/run/03.keras")
+    """
+    return model_at(Place.of(filepath, options), custom_objects, compile, safe_mode)
+
+
+def load_weights(
+    model: Any,
+    filepath: Url,
+    skip_mismatch: bool = False,
+    *,
+    by_name: bool | None = None,
+    objects_to_skip: Iterable[object] | None = None,
+    options: Options | None = None,
+) -> None:
+    """`keras.saving.load_weights`. If it raises, some of the weights may have been replaced.
+
+    Example::
+
+        cloudckpt.keras.load_weights(model, "s3://bucket/model.weights.h5")
+    """
+    place = Place.of(filepath, options)
+    skip = None if objects_to_skip is None else list(objects_to_skip)
+    is_weights = place.key.endswith((".weights.h5", ".weights.json"))
+    is_legacy = not is_weights and place.key.endswith(LEGACY_SUFFIXES)
+    if skip is not None and not is_weights:
+        raise ValueError(f"`objects_to_skip` needs a `.weights.h5` file. Received: {place}")
+    if by_name is not None and not is_legacy:
+        raise ValueError(f"`by_name` needs a legacy `.h5` or `.hdf5` file. Received: {place}")
+    if not is_legacy:
+        capture.require_built(model)
+
+    def attempt() -> None:
+        if is_legacy or not internals.can_stream():
+            stock = functools.partial(keras.saving.load_weights, by_name=by_name)
+            with _on_disk(place) as path:
+                stock(model, path, skip_mismatch, objects_to_skip=skip)
+        else:
+            with weights_at(place) as (store, _):
+                internals.load_state(model, store, None, skip_mismatch, skip or ())
+
+    on_one_version(attempt)
+
+
+def model_at(
+    place: Place, objects: Any, compile: bool, safe_mode: bool, largest_range: int | None = None
+) -> Any:
+    stock = functools.partial(
+        _STOCK_LOAD, custom_objects=objects, compile=compile, safe_mode=safe_mode
+    )
+    if is_unzipped(place):
+        return by_stock(place, stock)
+
+    def attempt() -> Any:
+        found = _find(place, (Format.KERAS, Format.KERAS_H5))
+        archive = found.checkpoint
+        if not isinstance(archive, hdf5.KerasArchive) or not _streams(archive):
+            with _copy_of(found) as path:
+                return stock(path)
+        with tempfile.TemporaryDirectory(prefix="cloudckpt-") as folder:
+            with inspection.reporting(place):
+                config = _text(archive, "config.json")
+                assets = _unpack_assets(archive, os.path.realpath(folder))
+            with _weights(place, [found], _contents(found), largest_range) as store:
+                model = internals.build(config, objects, compile, safe_mode)
+                internals.load_state(model, store, assets, skip_mismatch=False)
+        return model
+
+    return on_one_version(attempt)
+
+
+def is_unzipped(place: Place) -> bool:
+    """Whether it is a folder that `save(zipped=False)` wrote."""
+    if place.key.endswith((".keras", *LEGACY_SUFFIXES)):
+        return False
+    inside = (place.at(place.location.prefix + n) for n in ("config.json", hdf5.WEIGHTS_MEMBER))
+    return all(each.find() for each in inside)
+
+
+def by_stock(place: Place, load: Callable[[str], Any]) -> Any:
+    """Load a checked copy of any file or folder."""
+    pending.wait(place.location)
+    if place.find() is not None:
+        found = inspection.find(place)
+        with inspection.reporting(place):
+            found.checkpoint.check_whole()
+        with _copy_of(found) as path:
+            return load(path)
+    if place.location.is_local:
+        return load(place.key)
+    with tempfile.TemporaryDirectory(prefix="cloudckpt-") as folder:
+        copy(str(place), folder, Options(), options=place.options)
+        return load(folder)
+
+
+@contextlib.contextmanager
+def weights_at(place: Place) -> Iterator[tuple[stores.Weights, dict[str, Any] | None]]:
+    """A file's weights, and its note."""
+    if place.key.endswith(".weights.json"):
+        files, contents = _shards(place)
+    else:
+        files = [_find(place, (Format.KERAS, Format.KERAS_WEIGHTS))]
+        contents = _contents(files[0])
+    with _weights(place, files, contents, None) as store:
+        yield store, contents.note
+
+
+def _weights(
+    place: Place, files: list[Found], contents: Contents, largest_range: int | None
+) -> contextlib.AbstractContextManager[stores.Weights]:
+    return stores.streaming(place, contents, [_source(found) for found in files], largest_range)
+
+
+def _find(place: Place, wanted: tuple[Format, ...]) -> Found:
+    try:
+        found = inspection.find(place)
+    except UnknownFormatError as error:
+        raise NotKerasError(str(error)) from None
+    actual = found.checkpoint.format
+    if actual not in wanted:
+        cure = _CURES.get(actual, "cloudckpt.load_arrays gives the tensors of most formats.")
+        raise NotKerasError(f"Cannot load {place} into Keras this way: it is {actual}. {cure}")
+    suffixes = (".keras",) if actual == Format.KERAS else LEGACY_SUFFIXES
+    if not place.key.endswith(suffixes):
+        raise ValueError(
+            f"File format not supported: filepath={place}. It is {actual}, and Keras goes by the "
+            f"name, so that has to end in `{suffixes[0]}`."
+        )
+    with inspection.reporting(place):
+        found.checkpoint.check_whole()
+    _source(found).begin_load(found.place, _source(found).info)
+    return found
+
+
+def _source(found: Found) -> Source:
+    assert isinstance(found.storage, Source)
+    return found.storage
+
+
+def _contents(found: Found) -> Contents:
+    assert isinstance(found.checkpoint, hdf5.KerasHdf5 | hdf5.KerasArchive)
+    with inspection.reporting(found.place):
+        return hdf5_layouts.contents(hdf5_layouts.extent_of(found.checkpoint), others=True)
+
+
+def _shards(place: Place) -> tuple[list[Found], Contents]:
+    pending.wait(place.location)
+    files, joined = [], Contents({}, {}, set(), None)
+    for name, groups in shards.read_index(place).items():
+        shard = shards.beside(place, name)
+        with inspection.reporting(place):
+            if (info := shard.find()) is None:
+                raise Malformed(f"its shard {name!r} is missing")
+        files.append(inspection.find_hdf5(shard, info))
+        _source(files[-1]).begin_load(shard, info)
+        own = _contents(files[-1])
+        with inspection.reporting(place):
+            if missing := set(groups) - own.groups:
+                raise Malformed(f"its shard {name!r} lacks {min(missing)!r}")
+        joined.tensors |= own.tensors
+        joined.others |= own.others
+        joined.groups |= own.groups
+    return files, joined
+
+
+@contextlib.contextmanager
+def _on_disk(place: Place) -> Iterator[str]:
+    if not place.key.endswith(".weights.json"):
+        with _copy_of(_find(place, (Format.KERAS, Format.KERAS_H5, Format.KERAS_WEIGHTS))) as path:
+            yield path
+        return
+    first = place.location.name.removesuffix(".json").replace(".weights", "") + "_00000.weights.h5"
+    with tempfile.TemporaryDirectory(prefix="cloudckpt-") as folder:
+        for name in {place.location.name, first, *shards.read_index(place)}:
+            copy(str(shards.beside(place, name)), folder, Options(), options=place.options)
+        yield os.path.join(folder, place.location.name)
+
+
+@contextlib.contextmanager
+def _copy_of(found: Found) -> Iterator[str]:
+    source, checkpoint = _source(found), found.checkpoint
+    suffix = "".join(Path(found.place.location.name).suffixes[-2:])
+    is_here = found.place.location.is_local
+    with contextlib.nullcontext(found.place.key) if is_here else source.as_file(suffix) as path:
+        if isinstance(checkpoint, hdf5.KerasArchive):
+            with open(path, "rb") as file, inspection.reporting(found.place):
+                zips.check_all(checkpoint.members, lambda at, n: os.pread(file.fileno(), n, at))
+        yield path
+
+
+def _streams(archive: hdf5.KerasArchive) -> bool:
+    return internals.can_stream() and any(m.name == hdf5.WEIGHTS_MEMBER for m in archive.members)
+
+
+def _text(archive: hdf5.KerasArchive, name: str) -> bytes:
+    pieces: list[bytes] = []
+    if archive.member(name).size > MAX_HEADER:
+        raise OverLimit(f"the size of {name}", MAX_HEADER)
+    zips.stream(archive.member(name), archive.data.read, pieces.append)
+    return b"".join(pieces)
+
+
+def _unpack_assets(archive: hdf5.KerasArchive, folder: str) -> str | None:
+    members = [m for m in archive.members if m.name.startswith("assets/") and m.name[-1] != "/"]
+    for member in members:
+        if {"", ".", ".."} & set(member.name.split("/")):
+            raise Malformed(f"its member {member.name!r} leads out of the archive")
+        if member.size > (limit := MAX_HEADER + 100 * member.stored_size):
+            raise OverLimit(f"the size that {member.name!r} inflates to", limit)
+        (path := Path(folder, member.name)).parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as file:
+            zips.stream(member, archive.data.read, file.write)
+    return os.path.join(folder, "assets") if members else None

@@ -1,0 +1,102 @@
+"""`save_model` and `save_weights`."""
+
+import functools
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+
+from cloudckpt.background.saver import Payload, Saver
+from cloudckpt.keras import capture, internals, shards
+from cloudckpt.location import Url
+from cloudckpt.options import Options
+from cloudckpt.transfer import pending
+from cloudckpt.transfer.place import Place
+
+LEGACY_SUFFIXES = (".h5", ".hdf5")
+
+
+def save_model(
+    model: Any,
+    filepath: Url,
+    overwrite: bool = True,
+    zipped: bool | None = None,
+    *,
+    include_optimizer: bool = True,
+    options: Options | None = None,
+) -> None:
+    """`keras.saving.save_model` for a `.keras` or `.h5` file. When this returns, it is durable.
+
+    As in Keras, `include_optimizer` concerns only `.h5`.
+
+    Example::
+
+        cloudckpt.keras.save_model(model, "gs://bucket/model.keras")
+    """
+    place = Place.of(filepath, options)
+    if zipped is False:
+        raise ValueError(
+            f"Cannot save {place} with zipped=False: a folder could be left half written. "
+            "Save a `.keras` file."
+        )
+    if not place.key.endswith((".keras", *LEGACY_SUFFIXES)):
+        raise ValueError(
+            "Invalid filepath extension for saving. Use `.keras`, or `.h5` for the legacy "
+            f"format. Received: filepath={place}."
+        )
+
+    def payload() -> Payload:
+        if place.key.endswith(".keras") and (streamed := capture.model_file(model)):
+            return streamed
+        stock = functools.partial(keras.saving.save_model, include_optimizer=include_optimizer)
+        return capture.by_stock(place, functools.partial(stock, model))
+
+    if _may_write(place, overwrite):
+        Saver().save_now(place, payload)
+
+
+def save_weights(
+    model: Any,
+    filepath: Url,
+    overwrite: bool = True,
+    max_shard_size: float | None = None,
+    *,
+    objects_to_skip: Iterable[object] | None = None,
+    options: Options | None = None,
+) -> None:
+    """`keras.saving.save_weights`. When this returns, the weights are durable.
+
+    With `max_shard_size`, in GiB, the file is a `.weights.json` that names its shards.
+
+    Example::
+
+        cloudckpt.keras.save_weights(model, "s3://bucket/model.weights.h5")
+    """
+    place = Place.of(filepath, options)
+    if max_shard_size is None and not place.key.endswith(".weights.h5"):
+        raise ValueError(f"The filename must end in `.weights.h5`. Received: filepath={place}")
+    if max_shard_size is not None:
+        if not place.key.endswith(("weights.h5", "weights.json")):
+            raise ValueError(
+                "The filename must end in `.weights.json` when `max_shard_size` is specified. "
+                f"Received: filepath={place}"
+            )
+        place = place.at(os.path.splitext(place.key)[0] + ".json")
+    capture.require_built(model)
+    if not _may_write(place, overwrite):
+        return
+    skip = list(objects_to_skip or ())
+    if (recorder := capture.record(model, skip=skip)) is None:
+        settings = {"max_shard_size": max_shard_size, "objects_to_skip": skip}
+        stock = functools.partial(keras.saving.save_weights, model, **settings)
+        Saver().save_now(place, lambda: capture.by_stock(place, stock))
+    elif max_shard_size is None:
+        Saver().save_now(place, lambda: capture.weights_file(recorder))
+    else:
+        shards.save(place, recorder, max_shard_size * 2**30)
+
+
+def _may_write(place: Place, overwrite: bool) -> bool:
+    pending.wait(place.location)
+    return overwrite or place.find() is None or internals.ask_to_overwrite(str(place))
