@@ -387,6 +387,31 @@ def test_an_unzipped_or_rezipped_model_loads_from_a_bucket(gcs, tmp_path):
         assert state(ck.load_model(gcs.url(name))) == state(model)
 
 
+@keras.saving.register_keras_serializable("tests")
+class Unsaved(layers.Layer):
+    def build(self, shape):
+        self.mixer = self.add_weight(
+            shape=(8, 8), initializer=keras.initializers.Orthogonal(seed=3)
+        )
+        self.inverse = np.linalg.inv(keras.ops.convert_to_numpy(self.mixer))
+
+    def call(self, x):
+        return x @ self.mixer
+
+    def save_own_variables(self, store):
+        pass
+
+    load_own_variables = save_own_variables
+
+
+def test_a_variable_that_no_file_holds_has_its_initial_value(tmp_path):
+    ck.save_model(model := sequence(Unsaved(), layers.Dense(2)), path := tmp_path / "m.keras")
+    loaded = ck.load_model(path)
+    assert state(loaded) == state(model)
+    assert np.array_equal(loaded.layers[0].inverse, model.layers[0].inverse)
+    assert all(variable.value is variable.value for variable in loaded.variables)
+
+
 def test_a_loaded_model_trains_on_as_the_saved_one_does(gcs):
     ck.save_model(model := trained(), gcs.url("m.keras"))
     loaded = ck.load_model(gcs.url("m.keras"))

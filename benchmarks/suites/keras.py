@@ -64,10 +64,11 @@ def save(ours: bool, url: str, size: int) -> dict[str, float]:
     callback = kind(url + "/{epoch}.keras")
     callback.set_model(model)
     callback.on_train_begin()
+    step = importlib.import_module("jax").jit(lambda x: x + 1, donate_argnums=0)  # As `fit` does.
     memory = MemoryPeak()
     for epoch in (0, 1) if ours else (1,):
         for variable in (*model.weights, *model.optimizer.variables):
-            variable.assign((variable + 1).block_until_ready())
+            variable.assign(step(variable.value).block_until_ready())
         memory.level_the_field(2 << 30)
         watch = Stopwatch()
         callback.on_epoch_end(epoch, {})

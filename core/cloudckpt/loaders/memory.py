@@ -39,8 +39,8 @@ class Memory(Protocol):
 class HostMemory:
     on_host = True
 
-    def __init__(self, largest_range: int | None = None) -> None:
-        self.loader = HostLoader(largest_range)
+    def __init__(self, loader: HostLoader | None = None) -> None:
+        self.loader = loader or HostLoader()
 
     def allocate(self, size: int) -> tuple[Any, Bytes]:
         view = buffers.allocate(size, scratch=False)

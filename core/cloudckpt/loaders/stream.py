@@ -11,9 +11,9 @@ from cloudckpt.transfer import buffers
 from cloudckpt.transfer.checksums import CRC32C
 from cloudckpt.transfer.tasks import Tasks
 
-_LANES = 3
-_BATCH = 32 * MIB
-_AHEAD = 224 * MIB
+_LANES = 2
+_BATCH = 56 * MIB
+_AHEAD = 192 * MIB
 _KEPT = 64 << 10
 """Tensors of up to this size lie out of order in HDF5, and are not worth a second request."""
 
@@ -32,12 +32,8 @@ class Stream:
         self._crcs: dict[str, int] = {}
         self._front = 0
         self._tasks = Tasks(_LANES)
-        views = [tensor.layout for tensor in stored.values() if isinstance(tensor.layout, View)]
-        self._sources = {view.extent.source: view.extent.source.concurrency for view in views}
 
     def __enter__(self) -> "Stream":
-        for source, concurrency in self._sources.items():
-            source.concurrency = -(-concurrency // _LANES)  # The lanes share the connections.
         self._fetch_from(0)
         return self
 
@@ -49,8 +45,6 @@ class Stream:
     ) -> None:
         self._tasks.cancel()
         self._ready.clear()
-        for source, concurrency in self._sources.items():
-            source.concurrency = concurrency
 
     def take(self, name: str) -> Loaded:
         """The caller gets memory of its own each time."""
@@ -68,9 +62,9 @@ class Stream:
                 self._ready[passed] = {n: t for n, t in held.items() if self._size(n) <= _KEPT}
         room = _AHEAD
         for following in range(number, len(self._batches)):
-            room -= self._sizes[following]
-            if following > number and (room < 0 or number < self._front):
+            if following > number and (room <= 0 or number < self._front):
                 break
+            room -= self._sizes[following] if following > number else _BATCH
             if following not in self._started:
                 self._started.add(following)
                 self._tasks.submit(functools.partial(self._fetch, following))

@@ -12,6 +12,7 @@ from cloudckpt.background.snapshot import Block, Lazy
 from cloudckpt.extras import is_installed
 from cloudckpt.loaders import arrays, layout
 from cloudckpt.loaders.device import Device
+from cloudckpt.loaders.host import HostLoader
 from cloudckpt.loaders.layout import Loaded
 from cloudckpt.loaders.memory import HostMemory, Memory, memory_for
 from cloudckpt.transfer import buffers
@@ -64,6 +65,23 @@ def is_writer(model: Any) -> bool:
     return NAME != "tensorflow" or bool(model.distribute_strategy.extended.should_checkpoint)
 
 
+def random_state() -> list[Any]:
+    """On torch, dropout and data loaders draw from torch's global generators."""
+    if NAME != "torch":
+        return []
+    torch = import_module("torch")
+    on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
+    return [state.numpy() for state in (torch.get_rng_state(), *on_gpu)]
+
+
+def set_random_state(states: list[Any]) -> None:
+    if NAME == "torch":
+        torch = import_module("torch")
+        setters = [torch.set_rng_state, torch.cuda.set_rng_state][: 1 + torch.cuda.is_available()]
+        for setter, state in zip(setters, states, strict=False):
+            setter(torch.as_tensor(state).cpu())
+
+
 def accelerator(place: Place) -> Device | None:
     """The device that the ring or cuFile fills. Whatever the backend, torch supplies it."""
     if place.options.loader in ("auto", "host") or not is_installed("torch"):
@@ -77,7 +95,8 @@ def accelerator(place: Place) -> Device | None:
 
 @contextlib.contextmanager
 def memory(place: Place, largest_range: int | None) -> Iterator[Memory]:
-    with memory_for(place, accelerator(place), HostMemory(largest_range)) as chosen:
+    host = HostMemory(HostLoader(largest_range, place.options.concurrency))
+    with memory_for(place, accelerator(place), host) as chosen:
         yield chosen
 
 

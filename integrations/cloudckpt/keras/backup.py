@@ -1,7 +1,9 @@
 """The stand-in for `BackupAndRestore`."""
 
 import dataclasses
+import functools
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +25,7 @@ log = logging.getLogger("cloudckpt")
 
 _NAMES = ("backup.weights.h5", "backup-previous.weights.h5")
 _SEEDS, _METRICS = "cloudckpt/seeds", "cloudckpt/metrics"
+_RANDOM, _RANDOM_AT_EPOCH = "cloudckpt/random", "cloudckpt/random_at_epoch"
 
 
 @dataclasses.dataclass
@@ -82,7 +85,7 @@ class CloudBackupAndRestore(Saving):
             require_writable(self._folder, and_removable=self.delete_checkpoint)
         self._batches = internals.Batches()
         self._position, self._unsaved = _Position(), 0
-        self._metrics: list[Any] = []
+        self._pending: dict[str, list[Any]] = {}
         self._restored = self._newest_is_damaged = False
         pending.wait(self._newest.location)
         if self._newest.find() is None:
@@ -100,8 +103,13 @@ class CloudBackupAndRestore(Saving):
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         done = self._position.batch if self._position.epoch == epoch else 0
-        if done and self._batches.skip(self.model, done):
-            _assign(self.model.metrics_variables, self._metrics)
+        restored, self._pending = defaultdict(list, self._pending), {}
+        # The generators as at the epoch's start give the order of the data, and then move on.
+        backends.set_random_state(restored[_RANDOM_AT_EPOCH if done else _RANDOM])
+        self._random_at_epoch = backends.random_state()
+        catch_up = functools.partial(backends.set_random_state, restored[_RANDOM])
+        if done and self._batches.skip(self.model, done, catch_up):
+            _assign(self.model.metrics_variables, restored[_METRICS])
         else:
             self._position = _Position(epoch)
 
@@ -142,7 +150,12 @@ class CloudBackupAndRestore(Saving):
                 f"Cannot back up {model.name!r}: one of its layers reaches into the HDF5 file. "
                 "Have its save_own_variables use the store as a mapping."
             )
-        for path, variables in ((_SEEDS, _seeds(model)), (_METRICS, model.metrics_variables)):
+        for path, variables in {
+            _SEEDS: _seeds(model),
+            _METRICS: model.metrics_variables,
+            _RANDOM: backends.random_state(),
+            _RANDOM_AT_EPOCH: self._random_at_epoch,
+        }.items():
             recorder.make(path)
             for number, variable in enumerate(variables):
                 recorder[str(number)] = variable
@@ -165,7 +178,9 @@ class CloudBackupAndRestore(Saving):
                 raise CheckpointError(f"{place} is no backup. Remove it, or use another folder.")
             internals.load_state(model, store, None, skip_mismatch=False)
             _assign(_seeds(model), _values(store.get(_SEEDS)))
-            self._metrics = _values(store.get(_METRICS))
+            # Each process has generators of its own, and the file has the writer's.
+            own = (_RANDOM, _RANDOM_AT_EPOCH) if backends.is_writer(model) else ()
+            self._pending = {path: _values(store.get(path)) for path in (_METRICS, *own)}
         self._position, self._restored = _Position(note["epoch"], note["batch"]), True
         self._batches.shuffle_from(note.get("shuffling"))
         internals.start_at(model, self._position.epoch)

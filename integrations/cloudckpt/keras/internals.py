@@ -1,11 +1,13 @@
 """Every use of Keras's private API. On a release that lacks a part, files take the plain road."""
 
 import contextlib
+import functools
 import inspect
 import itertools
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from importlib import import_module
 from typing import Any
 
@@ -25,6 +27,8 @@ except ImportError:
 
 WeightsStore: Any = getattr(_lib, "H5IOStore", object)
 """Keras takes only stores of this class, though it uses nothing of theirs but the methods."""
+
+_deferred: ContextVar[list[Any] | None] = ContextVar("cloudckpt_deferred", default=None)
 
 
 def can_stream() -> bool:
@@ -46,7 +50,7 @@ def build(config: bytes, custom_objects: Any, compile: bool, safe_mode: bool) ->
 
 def save_state(model: Any, store: Any, assets: str | None, skip: Iterable[object] = ()) -> None:
     folder = None if assets is None else _assets_store(assets, "w")
-    with _uncopied(getattr(model, "optimizer", None)):
+    with _uncopied(getattr(model, "optimizer", None)), _skipsets_cached():
         _lib._save_state(model, store, folder, "", visited_saveables=set(map(id, skip)))
 
 
@@ -99,6 +103,78 @@ def _uncopied(optimizer: Any) -> Iterator[None]:
             vars(variable).pop("numpy", None)
 
 
+@contextlib.contextmanager
+def _skipsets_cached() -> Iterator[None]:
+    """Keras looks its cache up under a misspelt key, and so builds a dummy layer for each layer."""
+    state = import_module("keras.src.backend.common.global_state")
+    key = "saving_attr_skiplist_Layer"
+    known = hasattr(_lib, "get_attr_skipset") and state.get_global_attribute(key) is None
+    if known:
+        state.set_global_attribute(key, _lib.get_attr_skipset("Layer"))
+    try:
+        yield
+    finally:
+        if known:
+            state.set_global_attribute(key, None)
+
+
+@contextlib.contextmanager
+def initialising_last() -> Iterator[None]:
+    """Variables that are made in the block get their initial values only if none is assigned.
+
+    On JAX those cost a compilation for each shape, and more time than the download. Until then
+    a variable is in the state that Keras gives it during a symbolic build.
+    """
+    if not _can_defer() or keras.distribution.distribution() is not None:
+        yield
+        return
+    variables: list[Any] = []
+    token = _deferred.set(variables)
+    try:
+        yield
+    finally:
+        _deferred.reset(token)
+    for variable in variables:
+        if variable._value is None:
+            variable._deferred_initialize()
+        variable._initializer = None
+
+
+@functools.cache
+def _can_defer() -> bool:
+    """Patches JAX's variable, without effect outside `initialising_last`."""
+    kind = import_module("keras.src.backend").Variable
+    hooks = ("_initialize_with_initializer", "_deferred_initialize")
+    uses_nnx = getattr(keras.config, "is_nnx_enabled", bool)()
+    if backends.NAME != "jax" or uses_nnx or not all(hasattr(kind, hook) for hook in hooks):
+        return False
+    at_once, later = (getattr(kind, hook) for hook in hooks)
+
+    def defers(variable: Any, initializer: Any) -> bool:
+        variables = _deferred.get()
+        # Keras's own initializers give the same values whenever they are called.
+        is_pure = type(initializer).__module__.startswith("keras.src.initializers.")
+        if variables is None or not is_pure or getattr(variable, "_layout", None) is not None:
+            return False
+        variable._value, variable._initializer = None, initializer
+        variables.append(variable)
+        return True
+
+    def initialize_with(variable: Any, initializer: Any) -> None:
+        if not defers(variable, initializer):
+            at_once(variable, initializer)
+
+    def deferred_initialize(variable: Any) -> None:
+        if variable._value is not None or not defers(variable, variable._initializer):
+            later(variable)
+
+    kind._initialize_with_initializer, kind._deferred_initialize = (
+        initialize_with,
+        deferred_initialize,
+    )
+    return True
+
+
 def ask_to_overwrite(url: str) -> bool:
     return bool(import_module("keras.src.utils.io_utils").ask_to_proceed_with_overwrite(url))
 
@@ -132,7 +208,7 @@ class Batches:
         if count is not None and self.shuffling is not None:
             self._iterator.data_adapter._epoch = count
 
-    def skip(self, model: Any, count: int) -> bool:
+    def skip(self, model: Any, count: int, then: Callable[[], None]) -> bool:
         """Have the next epoch pass over its first batches. False if that is not possible."""
         iterator = self._iterator
         if iterator is None:
@@ -146,6 +222,7 @@ class Batches:
                 if step < count:
                     for _ in itertools.islice(rest[-1], self._items_a_step()):
                         pass
+                    then()
                 else:
                     yield (step, *rest)
 

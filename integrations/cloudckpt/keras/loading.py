@@ -112,7 +112,10 @@ def model_at(
             with inspection.reporting(place):
                 config = _text(archive, "config.json")
                 assets = _unpack_assets(archive, os.path.realpath(folder))
-            with _weights(place, [found], _contents(found), largest_range) as store:
+            with (
+                _weights(place, [found], _contents(found), largest_range) as store,
+                internals.initialising_last(),
+            ):
                 model = internals.build(config, objects, compile, safe_mode)
                 internals.load_state(model, store, assets, skip_mismatch=False)
         return model
