@@ -20,16 +20,27 @@ ROOT = Path(__file__).resolve().parent
 PINS = ROOT / "constraints" / "main.txt"
 DATAFLUX_PINS = ROOT / "constraints" / "dataflux.txt"
 OLDEST_PINS = ROOT / "constraints" / "lightning-oldest.txt"
-TENSORFLOW_PINS = ROOT / "constraints" / "tensorflow.txt"
+TENSORFLOW_PINS = ROOT / "constraints" / "keras-tensorflow.txt"
 
 # Code that needs an extra, and the extra that its error must name.
 NEEDS_EXTRA = {
+    "import cloudckpt.keras": "keras",
     "import cloudckpt.lightning": "lightning",
     "import cloudckpt.torch": "torch",
     "import cloudckpt; cloudckpt.open('s3://bucket/name')": "s3",
 }
-FRAMEWORKS_AND_SDKS = {"boto3", "botocore", "google", "lightning", "pytorch_lightning", "torch"}
+FRAMEWORKS_AND_SDKS = {
+    "boto3",
+    "botocore",
+    "google",
+    "jax",
+    "keras",
+    "lightning",
+    "pytorch_lightning",
+    "torch",
+}
 LIGHTNING_VARIANTS = ["oldest", "standalone", "fsspec"]
+KERAS_VARIANTS = ["jax", "tensorflow", "oldest"]
 FORMAT_TESTS = [
     f"tests/test_{n}.py"
     for n in ("formats", "formats_requests", "parsers", "verify", "load_arrays", "cli_export")
@@ -66,6 +77,17 @@ def lightning(session: nox.Session, variant: str) -> None:
     install(session, f"lightning-{variant}", extras="azure,s3,torch", pins=pins)
     files = sorted(ROOT.glob("tests/test_lightning*.py"))
     session.run("pytest", "-n", "2", *files, *session.posargs)
+
+
+@nox.session
+@nox.parametrize("variant", KERAS_VARIANTS, ids=KERAS_VARIANTS)
+def keras(session: nox.Session, variant: str) -> None:
+    """Test Keras on JAX, on TensorFlow, or its oldest release. `tests` has the torch backend."""
+    pins = PINS if variant == "jax" else ROOT / "constraints" / f"keras-{variant}.txt"
+    install(session, f"keras-{variant}", extras="azure,keras,s3", pins=pins)
+    files = sorted(ROOT.glob("tests/test_keras*.py"))
+    backend = "tensorflow" if variant == "tensorflow" else "jax"
+    session.run("pytest", "-n", "2", *files, *session.posargs, env={"KERAS_BACKEND": backend})
 
 
 @nox.session

@@ -10,6 +10,7 @@ import pytest
 keras = pytest.importorskip("keras")
 
 BACKEND = keras.backend.backend()
+RELEASE = tuple(map(int, keras.__version__.split(".")[:2]))
 X = np.random.default_rng(0).normal(size=(48, 8)).astype("float32")
 Y = X[:, :2] * 2
 

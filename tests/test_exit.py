@@ -46,6 +46,17 @@ def test_a_pending_save_finishes_at_exit(bucket, body):
     assert bucket.get("a") == b"x" * 20_000_000
 
 
+def test_a_sigterm_handler_that_c_code_installed_is_left_in_place(tmp_path):
+    code = """
+        import ctypes, os, signal, sys, torch, cloudckpt.torch
+        libc = ctypes.CDLL(None)
+        libc.signal(signal.SIGTERM, libc.getpid)
+        cloudckpt.torch.async_save({}, sys.argv[1]).result()
+        os.kill(os.getpid(), signal.SIGTERM)
+    """
+    assert run_python(code, tmp_path / "a.pt").returncode == 0
+
+
 def test_async_save_finishes_although_the_program_raised(gcs, intercept):
     intercept(gcs).rule = lambda request: Delay(0.2)
     code = """

@@ -11,6 +11,7 @@ from cloudckpt import CorruptCheckpointError, Options
 from cloudckpt.background.snapshot import Lazy, Snapshot, on_host
 from tests.keras_kit import (
     BACKEND,
+    RELEASE,
     Crash,
     CrashAt,
     X,
@@ -172,6 +173,44 @@ def test_retention_spares_pins_and_strangers_and_carries_on_after_a_restart(gcs,
     assert gcs.names() == sorted([*kept, f"05.{suffix}.PINNED", *strangers])
 
 
+def test_saving_only_the_best_never_removes_the_best_after_a_restart(tmp_path, capsys):
+    for start, values in ((0, (0.5, 0.1, 0.7)), (3, (0.8, 0.9))):
+        callback = ck.CloudModelCheckpoint(
+            tmp_path / "{epoch}.keras", "score", 1, True, mode="min", keep_last=1
+        )
+        fit(
+            dense(),
+            scores(*values, start=start),
+            callback,
+            initial_epoch=start,
+            epochs=start + len(values),
+        )
+    assert sorted(os.listdir(tmp_path)) == ["2.keras", "4.keras"]
+    assert capsys.readouterr().out.count("finished saving") == 3
+
+
+@pytest.mark.parametrize("name", ["{loss:.4f}.keras", "{loss}.keras"])
+def test_a_field_matches_only_what_its_format_gives(tmp_path, name):
+    for stranger in (strangers := {"01.keras", "1.keras", "0.50.keras"}):
+        ck.save_model(dense(), tmp_path / stranger)
+    fit(dense(), ck.CloudModelCheckpoint(tmp_path / name, keep_last=1), epochs=3)
+    assert len(set(os.listdir(tmp_path)) - strangers) == len(os.listdir(tmp_path)) - 3 == 1
+
+
+def test_a_backup_does_not_pass_a_checkpoint_that_failed(gcs, intercept):
+    (proxy := intercept(gcs)).rule = always(writes("2.keras"), Status(403))
+
+    def run():
+        checkpoint = ck.CloudModelCheckpoint(gcs.url("{epoch}.keras"))
+        fit(dense(400), checkpoint, ck.CloudBackupAndRestore(gcs.root), epochs=2)
+
+    with pytest.raises(PermissionError):
+        run()
+    proxy.rule = None
+    run()
+    assert gcs.names() == ["1.keras", "2.keras"]
+
+
 def test_a_run_that_starts_over_keeps_its_own_newest_files(folder):
     for epochs in (5, 1):
         fit(
@@ -253,7 +292,7 @@ def crash(model, backup, *where, **settings):
     [("epoch", (2, 3), 1), (4, (1, 3), 1), (3, (1, 1), 1), (2, (1, 4), 2)],
 )
 def test_a_crashed_fit_goes_on_exactly(gcs, save_freq, where, steps_per_execution):
-    shuffle = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)
+    shuffle = RELEASE >= (3, 16)
     settings, shape = (
         {"epochs": 3, "shuffle": shuffle},
         {"dropout": 0.3, "steps_per_execution": steps_per_execution},

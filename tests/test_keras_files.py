@@ -181,6 +181,10 @@ class Nosy(layers.Dense):
         super().save_own_variables(store)
         store.h5_file.attrs["nosy"] = 1
 
+    def load_own_variables(self, store):
+        assert store.h5_file.attrs["nosy"] == 1
+        super().load_own_variables(store)
+
 
 def test_a_layer_that_needs_the_real_file_takes_the_plain_road(gcs):
     model = sequence(Nosy(2))
@@ -188,6 +192,11 @@ def test_a_layer_that_needs_the_real_file_takes_the_plain_road(gcs):
     ck.save_weights(model, gcs.url("m.weights.h5"))
     assert state(stock_load(gcs, "m.keras")) == state(model)
     assert h5py.File(io.BytesIO(gcs.get("m.weights.h5"))).attrs["nosy"] == 1
+    ck.load_weights(other := sequence(Nosy(2)), gcs.url("m.weights.h5"), skip_mismatch=True)
+    assert state(other) == state(ck.load_model(gcs.url("m.keras"))) == state(model)
+    ck.save_weights(model, gcs.url("m.weights.json"), max_shard_size=1)
+    with pytest.raises(CheckpointError, match="mixed"):
+        ck.save_weights(model, gcs.url("m.weights.json"), max_shard_size=1)
 
 
 def test_without_the_private_api_everything_takes_the_plain_road(gcs, monkeypatch):
@@ -281,12 +290,12 @@ def test_safe_mode_and_custom_objects_keep_their_meaning(gcs):
     assert type(loaded.layers[0]) is Unregistered
 
 
-@pytest.mark.parametrize("where", ["weights", "optimizer", "config", "index", "end"])
+@pytest.mark.parametrize("where", ["weights", "optimizer", "config", "index", "start", "end"])
 def test_damage_at_rest_is_raised(folder, where):
     ck.save_model(model := trained(), url := folder.url("m.keras"))
     data = folder.get("m.keras")
     marks = {"weights": state(model)[0], "optimizer": state(model)[-4], "config": b"tanh"}
-    at_byte = data.index(marks.get(where, b"SNOD"))
+    at_byte = 0 if where == "start" else data.index(marks.get(where, b"SNOD"))
     folder.put("m.keras", data[:-100] if where == "end" else flipped(data, at_byte + 2))
     with pytest.raises(CorruptCheckpointError):
         ck.load_model(url, compile=False)

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import pytest
 
 from tests.jobs.launch import ROOT, finished, run, started
-from tests.keras_kit import BACKEND, state, stock_load
+from tests.keras_kit import BACKEND, RELEASE, state, stock_load
 from tests.servers.proxy import Delay, always
 from tests.servers.steps import at
 
@@ -31,6 +31,7 @@ def test_saves_drain_at_exit_when_fit_raised_and_the_next_job_resumes(gcs, inter
 
 
 @pytest.mark.skipif(BACKEND == "tensorflow", reason="Keras 3 cannot fit on several TF workers")
+@pytest.mark.skipif(RELEASE < (3, 16), reason="older releases want a tf.data.Dataset for this")
 def test_of_two_processes_one_writes(gcs):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]

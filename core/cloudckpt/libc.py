@@ -17,6 +17,12 @@ def same_bytes(first: int, second: int, size: int) -> bool:
     return not _libc.memcmp(c_void_p(first), c_void_p(second), c_size_t(size))
 
 
+def has_default_action(signal: int) -> bool:
+    """Python does not know of a handler that C code has installed, as jax.distributed does."""
+    action = (c_void_p * 32)()  # The handler comes first.
+    return not _libc.sigaction(c_int(signal), None, action) and not action[0]
+
+
 def start_writeback(descriptor: int, offset: int, size: int) -> None:
     """Let the disk work while more is written. Only a hint: errors surface at `fsync`."""
     if sys.platform == "linux":

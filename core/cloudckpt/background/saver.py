@@ -113,9 +113,15 @@ class Saver:
         capture: Callable[[], Payload],
         around: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
         done: Done = None,
+        *,
+        dependent: bool = False,
     ) -> Outcome:
-        """Return once the state is copied. `around` is entered now and left when the save ends."""
+        """Return once the state is copied. `around` is entered now and left when the save ends.
+
+        A `dependent` save is dropped if one that is still under way fails.
+        """
         with self._saving(place):
+            earlier = self._queue.unfinished() if dependent else []
             self._raise_failure()
             save = _Save(place, capture, done)
             copies = self._shared(save)
@@ -132,7 +138,10 @@ class Saver:
 
             def work() -> None:
                 with scope:
-                    self.stats.append(save.run())
+                    if any(job.error for job in earlier):
+                        log.warning("Left %s as it is, since an earlier save failed.", place)
+                    else:
+                        self.stats.append(save.run())
 
             save.stall = time.perf_counter() - save.started
             job = self._queue.submit(place.location, work, creates=True)

@@ -9,6 +9,7 @@ import signal
 import threading
 from types import FrameType
 
+from cloudckpt import libc
 from cloudckpt.transfer import pending
 
 log = logging.getLogger("cloudckpt")
@@ -16,7 +17,7 @@ log = logging.getLogger("cloudckpt")
 
 def guard() -> None:
     on_main_thread = threading.current_thread() is threading.main_thread()
-    if on_main_thread and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+    if on_main_thread and libc.has_default_action(signal.SIGTERM):
         signal.signal(signal.SIGTERM, _handle)
 
 

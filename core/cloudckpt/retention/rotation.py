@@ -44,6 +44,14 @@ class Pattern:
         rest = (re.escape(text) + ("" if n is None else f"({_NUMBER})") for text, n, *_ in parts)
         self._regex = re.compile(re.escape(start) + "".join(rest))
 
+    def is_like(self, key: str, example: str) -> bool:
+        """Whether it matches, with whole numbers only where the example has them."""
+        values, known = self.values(key), self.values(example) or {}
+        return values is not None and all(
+            isinstance(value, float) or isinstance(known.get(name), int)
+            for name, value in values.items()
+        )
+
     def values(self, key: str) -> dict[str, float] | None:
         """The numbers that give this name. None if no numbers do."""
         match = self._regex.fullmatch(key.removeprefix(self.folder.location.prefix))
@@ -53,13 +61,14 @@ class Pattern:
         for (name, spec), text in zip(self._fields, match.groups(), strict=True):
             number = text.replace(",", "").replace("%", "")
             try:
-                found[name] = int(number) if name in _COUNTERS else float(number)
-                if name in _COUNTERS and format(found[name], spec) != text:
+                is_whole = name in _COUNTERS or number.strip(" +-").isdigit()
+                found[name] = int(number) if is_whole else float(number)
+                if "%" in text:
+                    found[name] /= 100
+                if format(found[name], spec) != text:
                     return None
             except ValueError:
                 return None
-            if "%" in text:
-                found[name] /= 100
         return found
 
 
@@ -90,7 +99,7 @@ class Rotation:
         self._count += 1
         # This job's files are the newest, whatever the clocks say.
         self._own[saved.key] = _Entry((math.inf, self._count), math.nan if score is None else score)
-        entries = self._unpinned()
+        entries = self._unpinned(saved.key)
         newest_first = sorted(entries, key=lambda key: entries[key].order, reverse=True)
         kept = set(newest_first[: self._keep_last or 0])
         if self._keep_best:
@@ -105,14 +114,15 @@ class Rotation:
             if key not in kept and not remove_at(saved.at(key)):
                 log.info("Kept %s, which is pinned.", saved.at(key))
 
-    def _unpinned(self) -> dict[str, _Entry]:
+    def _unpinned(self, example: str) -> dict[str, _Entry]:
         folder = self.pattern.folder
         pages = folder.pages(recursive=self.pattern.is_deep)
         listed = {info.key: info for page in pages for info in page.objects}
         files = [
             info
             for key, info in listed.items()
-            if self.pattern.values(key) is not None and key + names.PIN_SUFFIX not in listed
+            if (key in self._own or self.pattern.is_like(key, example))
+            and key + names.PIN_SUFFIX not in listed
         ]
         found = parallel(self._entry, files, folder.options.concurrency)
         return {info.key: entry for info, entry in zip(files, found, strict=True) if entry}

@@ -141,7 +141,8 @@ class CloudBackupAndRestore(Saving):
 
     def _back_up(self) -> None:
         self._unsaved = 0
-        self._save(self._newest, self._capture)
+        # A job that starts again has to repeat the epoch whose checkpoint was lost.
+        self._save(self._newest, self._capture, dependent=True)
 
     def _capture(self) -> Payload:
         model = self.model
@@ -202,3 +203,5 @@ def _assign(variables: list[Any], values: list[Any]) -> None:
     if [tuple(each.shape) for each in variables] == [tuple(each.shape) for each in values]:
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
+    else:
+        log.warning("The backup's metrics or seeds are not this model's, so they start afresh.")

@@ -41,17 +41,20 @@ class Saving(keras.callbacks.Callback):  # type: ignore[misc]
             self.wait()
             self._saver.set(shared)
 
-    def _save(self, place: Place, capture: Callable[[], Payload]) -> bool:
+    def _save(self, place: Place, capture: Callable[[], Payload], dependent: bool = False) -> bool:
         """False in the processes that leave the writing to another."""
         saver = self._saver.get()
         if not backends.is_writer(self.model):
             capture()  # Reading a sharded variable takes every process.
             return False
         if self.background:
-            saver.save_later(place, capture, done=self._stats.append)
+            saver.save_later(place, capture, done=self._saved, dependent=dependent)
         else:
-            saver.save_now(place, capture, done=self._stats.append)
+            saver.save_now(place, capture, done=self._saved)
         return True
+
+    def _saved(self, stats: SaveStats) -> None:
+        self._stats.append(stats)
 
     def _finish(self) -> None:
         try:

@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from cloudckpt.background.saver import Payload
+from cloudckpt.background.saver import Payload, SaveStats
 from cloudckpt.keras import backends, capture, internals
 from cloudckpt.keras.callbacks import Saving
 from cloudckpt.location import Url
@@ -69,9 +69,7 @@ class CloudModelCheckpoint(Saving, keras.callbacks.ModelCheckpoint):  # type: ig
         self._rotation = self._new_rotation()
 
     def on_train_begin(self, logs: Any = None) -> None:
-        rotation = self._new_rotation()
-        if rotation.pattern.folder.location != self._rotation.pattern.folder.location:
-            self._rotation = rotation  # The working folder has changed.
+        self._rotation = rotation = self._new_rotation()
         if backends.is_writer(self.model):
             rotates = bool(self.keep_last or self.keep_best)
             require_writable(rotation.pattern.folder, and_removable=rotates)
@@ -85,12 +83,19 @@ class CloudModelCheckpoint(Saving, keras.callbacks.ModelCheckpoint):  # type: ig
 
     def _new_rotation(self) -> Rotation:
         pattern = Pattern(self.filepath, self.options)
-        return Rotation(pattern, self.keep_last, self.keep_best, self.monitor)
+        # A job that starts again has forgotten its best, and saves worse models as improvements.
+        keep_best = self.keep_best or (1 if self.save_best_only else None)
+        return Rotation(pattern, self.keep_last, keep_best, self.monitor)
+
+    def _saved(self, stats: SaveStats) -> None:
+        super()._saved(stats)
+        if self.verbose > 0:
+            internals.say(f"\nfinished saving model to {stats.url}")
 
     def _save_model(self, epoch: int, batch: int | None, logs: Any) -> None:
         logs = logs or {}
         url = self._get_file_path(epoch, batch, logs)
-        ranks = self.keep_best or (self.save_best_only and self.monitor in logs)
+        ranks = self.keep_best or self.save_best_only
         sign = -1 if ranks and not internals.lower_is_better(self) else 1
         if not self._should_save_model(epoch, batch, logs, url):
             return

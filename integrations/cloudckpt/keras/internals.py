@@ -179,6 +179,10 @@ def ask_to_overwrite(url: str) -> bool:
     return bool(import_module("keras.src.utils.io_utils").ask_to_proceed_with_overwrite(url))
 
 
+def say(text: str) -> None:
+    import_module("keras.src.utils.io_utils").print_msg(text)
+
+
 def start_at(model: Any, epoch: int | None) -> None:
     model._initial_epoch = epoch
 

@@ -12,7 +12,7 @@ from typing import Any
 import keras
 
 from cloudckpt.copying import copy
-from cloudckpt.errors import UnknownFormatError
+from cloudckpt.errors import CorruptCheckpointError, UnknownFormatError
 from cloudckpt.formats import hdf5, inspection
 from cloudckpt.formats import zip as zips
 from cloudckpt.formats.base import MAX_HEADER, Format, Malformed, OverLimit
@@ -36,6 +36,10 @@ _CURES = {
 
 class NotKerasError(UnknownFormatError, ValueError):
     """Stock Keras refuses such files with a `ValueError`."""
+
+
+class UnrecognisableError(NotKerasError, CorruptCheckpointError):
+    """It has the name of a Keras file, and the content of no known format."""
 
 
 def load_model(
@@ -82,13 +86,13 @@ def load_weights(
         capture.require_built(model)
 
     def attempt() -> None:
-        if is_legacy or not internals.can_stream():
-            stock = functools.partial(keras.saving.load_weights, by_name=by_name)
-            with _on_disk(place) as path:
-                stock(model, path, skip_mismatch, objects_to_skip=skip)
-        else:
-            with weights_at(place) as (store, _):
+        if not is_legacy and internals.can_stream():
+            with contextlib.suppress(stores.Unfit), weights_at(place) as (store, _):
                 internals.load_state(model, store, None, skip_mismatch, skip or ())
+                return
+        stock = functools.partial(keras.saving.load_weights, by_name=by_name)
+        with _on_disk(place) as path:
+            stock(model, path, skip_mismatch, objects_to_skip=skip)
 
     on_one_version(attempt)
 
@@ -104,18 +108,19 @@ def model_at(
 
     def attempt() -> Any:
         found = _find(place, (Format.KERAS, Format.KERAS_H5))
-        archive = found.checkpoint
-        if not isinstance(archive, hdf5.KerasArchive) or not _streams(archive):
-            with _copy_of(found) as path:
-                return stock(path)
+        if isinstance(found.checkpoint, hdf5.KerasArchive) and _streams(found.checkpoint):
+            with contextlib.suppress(stores.Unfit):
+                return stream(found, found.checkpoint)
+        with _copy_of(found) as path:
+            return stock(path)
+
+    def stream(found: Found, archive: hdf5.KerasArchive) -> Any:
         with tempfile.TemporaryDirectory(prefix="cloudckpt-") as folder:
             with inspection.reporting(place):
                 config = _text(archive, "config.json")
                 assets = _unpack_assets(archive, os.path.realpath(folder))
-            with (
-                _weights(place, [found], _contents(found), largest_range) as store,
-                internals.initialising_last(),
-            ):
+            weights = _weights(place, [found], _contents(found), largest_range)
+            with weights as store, internals.initialising_last():
                 model = internals.build(config, objects, compile, safe_mode)
                 internals.load_state(model, store, assets, skip_mismatch=False)
         return model
@@ -169,7 +174,8 @@ def _find(place: Place, wanted: tuple[Format, ...]) -> Found:
     try:
         found = inspection.find(place)
     except UnknownFormatError as error:
-        raise NotKerasError(str(error)) from None
+        is_named_so = place.key.endswith((".keras", *LEGACY_SUFFIXES))
+        raise (UnrecognisableError if is_named_so else NotKerasError)(str(error)) from None
     actual = found.checkpoint.format
     if actual not in wanted:
         cure = _CURES.get(actual, "cloudckpt.load_arrays gives the tensors of most formats.")

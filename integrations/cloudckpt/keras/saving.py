@@ -8,6 +8,7 @@ from typing import Any
 import keras
 
 from cloudckpt.background.saver import Payload, Saver
+from cloudckpt.errors import CheckpointError
 from cloudckpt.keras import capture, internals, shards
 from cloudckpt.location import Url
 from cloudckpt.options import Options
@@ -88,6 +89,11 @@ def save_weights(
         return
     skip = list(objects_to_skip or ())
     if (recorder := capture.record(model, skip=skip)) is None:
+        if max_shard_size is not None and place.find() is not None:
+            raise CheckpointError(
+                f"Cannot save over {place}: stock Keras has to write this model's shards, and they "
+                "could end up mixed with the old ones. Nothing was saved. Choose another name."
+            )
         settings = {"max_shard_size": max_shard_size, "objects_to_skip": skip}
         stock = functools.partial(keras.saving.save_weights, model, **settings)
         Saver().save_now(place, lambda: capture.by_stock(place, stock))

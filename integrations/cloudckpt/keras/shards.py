@@ -18,6 +18,7 @@ from cloudckpt.keras.capture import Recorder
 from cloudckpt.retention import markers
 from cloudckpt.retention.markers import Subject
 from cloudckpt.retention.overwrite import sparing_pins
+from cloudckpt.retention.removal import remove_at
 from cloudckpt.transfer.place import Place
 from cloudckpt.transfer.source import open_source
 from cloudckpt.transfer.upload import Upload
@@ -75,7 +76,7 @@ def save(place: Place, recorder: Recorder, limit: float) -> None:
         if name == first:
             write(first, Tree())
         else:
-            beside(place, name).delete()
+            remove_at(beside(place, name))
 
 
 def _replaced(place: Place) -> list[str] | None:

@@ -19,6 +19,10 @@ class _Escape(BaseException):
     """Carries a failed read past Keras, which takes any `Exception` for a layer's mismatch."""
 
 
+class Unfit(Exception):
+    """A layer wants more of its store than a mapping."""
+
+
 class Weights(internals.WeightsStore):  # type: ignore[misc]
     def __init__(self, contents: Contents, stream: Stream, on_host: bool) -> None:
         self._contents, self._stream, self._on_host = contents, stream, on_host
@@ -30,6 +34,11 @@ class Weights(internals.WeightsStore):  # type: ignore[misc]
 
     def __bool__(self) -> bool:
         return True
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise _Escape(Unfit(f"a layer uses `store.{name}`, which needs a real HDF5 file"))
 
     def get(self, path: str) -> "Weights":
         self._group = posixpath.join(path, "vars")
