@@ -9,6 +9,7 @@ import pytest
 
 from tests.jobs.launch import finished, run_code, started
 from tests.servers.proxy import Delay, Hold
+from tests.support import run_python
 
 SAVE = """
 import atexit, multiprocessing, sys, time
