@@ -26,6 +26,7 @@ TENSORFLOW_PINS = ROOT / "constraints" / "keras-tensorflow.txt"
 NEEDS_EXTRA = {
     "import cloudckpt.keras": "keras",
     "import cloudckpt.lightning": "lightning",
+    "import cloudckpt.orbax": "orbax",
     "import cloudckpt.torch": "torch",
     "import cloudckpt; cloudckpt.open('s3://bucket/name')": "s3",
 }
@@ -40,6 +41,8 @@ FRAMEWORKS_AND_SDKS = {
     "torch",
 }
 LIGHTNING_VARIANTS = ["oldest", "standalone", "fsspec"]
+# Orbax brings gcsfs, and `tests` is to prove that nobody needs that.
+WITHOUT_ORBAX = "azure,keras,lightning,s3"
 KERAS_VARIANTS = ["jax", "tensorflow", "oldest"]
 FORMAT_TESTS = [
     f"tests/test_{n}.py"
@@ -57,14 +60,14 @@ def demo(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run pytest. Tests on MinIO and Azurite are skipped unless those are on PATH."""
-    install(session, "tests", extras="all")
+    install(session, "tests", extras=WITHOUT_ORBAX)
     session.run("pytest", "-n", "2", *session.posargs)
 
 
 @nox.session
 def sweep(session: nox.Session) -> None:
     """Inject every fault at every request, where `tests` takes a sample."""
-    install(session, "tests", extras="all")
+    install(session, "tests", extras=WITHOUT_ORBAX)
     command = ["pytest", "-n", "2", "tests/test_sweep.py", *session.posargs]
     session.run(*command, env={"CLOUDCKPT_SWEEP": "all"})
 
@@ -91,6 +94,13 @@ def keras(session: nox.Session, variant: str) -> None:
 
 
 @nox.session
+def orbax(session: nox.Session) -> None:
+    """Test Orbax, which `tests` skips."""
+    install(session, "orbax", extras="azure,orbax,s3")
+    session.run("pytest", "-n", "2", *sorted(ROOT.glob("tests/test_orbax*.py")), *session.posargs)
+
+
+@nox.session
 def formats(session: nox.Session) -> None:
     """Test the formats with samples from Keras, Flax and Orbax too, which `tests` skips."""
     install(session, "formats", extras="all")
@@ -100,7 +110,7 @@ def formats(session: nox.Session) -> None:
 @nox.session
 def tensorflow(session: nox.Session) -> None:
     """Test the formats with samples from TensorFlow and Keras 2 too, which `tests` skips."""
-    install(session, "tensorflow", extras="all")
+    install(session, "tensorflow", extras=WITHOUT_ORBAX)
     python = make_environment(session, session.cache_dir / "tensorflow")
     pip_install(session, python, *group("tensorflow-writer"), pins=TENSORFLOW_PINS)
     with tempfile.TemporaryDirectory() as folder:
@@ -118,7 +128,7 @@ def fuzz(session: nox.Session) -> None:
 @nox.session
 def lint(session: nox.Session) -> None:
     """Check style, formatting and types."""
-    install(session, "lint", extras="all")
+    install(session, "lint", extras=WITHOUT_ORBAX)
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")

@@ -1,6 +1,5 @@
 """The state that every contender saves: GPT-2-shaped weights with their Adam moments."""
 
-import math
 import mmap
 import zlib
 from collections.abc import Iterator
@@ -9,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from benchmarks.shapes import of_model
+
 Checkpoint = dict[str, Any]
-_Shapes = dict[str, tuple[int, ...]]
 
 _BYTES_PER_PARAMETER = 12  # A float32 weight and its two moments.
 
@@ -21,7 +21,7 @@ def build(size: int, frozen: int = 0) -> Checkpoint:
     Of those, `frozen` bytes are one embedding table that has no moments.
     """
     rng = np.random.default_rng(0)
-    shapes = _model_shapes((size - frozen) // _BYTES_PER_PARAMETER)
+    shapes = of_model((size - frozen) // _BYTES_PER_PARAMETER)
     weights = {name: _random(rng, shape) for name, shape in shapes.items()}
     if frozen:
         weights["retrieval.weight"] = _random(rng, (frozen // 4096, 1024))
@@ -78,29 +78,3 @@ def _random(rng: np.random.Generator, shape: tuple[int, ...]) -> torch.Tensor:
     tensor = torch.empty(shape)
     rng.random(dtype=np.float32, out=tensor.numpy())
     return tensor
-
-
-def _model_shapes(parameters: int) -> _Shapes:
-    """Give half to the blocks and the rest to the vocabulary. 1 GB is about DistilGPT2."""
-    width = min(768, max(8, math.isqrt(parameters // 140)))
-    shapes: _Shapes = {"wpe.weight": (1024, width), "ln_f.weight": (width,), "ln_f.bias": (width,)}
-    for layer in range(max(1, round(parameters / (24 * width**2)))):
-        shapes |= {f"h.{layer}.{name}": shape for name, shape in _block_shapes(width).items()}
-    remainder = parameters - sum(map(math.prod, shapes.values()))
-    return {"wte.weight": (max(1, remainder // width), width), **shapes}
-
-
-def _block_shapes(width: int) -> _Shapes:
-    weights: _Shapes = {
-        "ln_1": (width,),
-        "attn.c_attn": (width, 3 * width),
-        "attn.c_proj": (width, width),
-        "ln_2": (width,),
-        "mlp.c_fc": (width, 4 * width),
-        "mlp.c_proj": (4 * width, width),
-    }
-    shapes: _Shapes = {}
-    for name, shape in weights.items():
-        shapes[f"{name}.weight"] = shape
-        shapes[f"{name}.bias"] = shape[-1:]
-    return shapes

@@ -127,7 +127,7 @@ class CloudFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
             name: settings[name] for name in ("encoding", "errors", "newline") if name in settings
         }
         file = self._open(path, mode.replace("t", "") + "b")
-        return (_Text if isinstance(file, Writer) else io.TextIOWrapper)(file, **text)
+        return (Text if isinstance(file, Writer) else io.TextIOWrapper)(file, **text)
 
     def _open(self, path: str, mode: str = "rb", **_: Any) -> Any:
         if mode != "ab":
@@ -158,7 +158,7 @@ class DiskFileSystem(LocalFileSystem):  # type: ignore[misc]
         return bool(super().exists(path, **kwargs)) if outlook is None else outlook
 
 
-class _Text(io.TextIOWrapper):
+class Text(io.TextIOWrapper):
     """Like the writer beneath it, it discards on an exception, or if it is never closed."""
 
     def __exit__(self, kind: Any, error: Any, trace: Any) -> None:

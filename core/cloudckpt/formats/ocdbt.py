@@ -15,9 +15,9 @@ from cloudckpt.transfer.checksums import CRC32C
 
 MANIFEST = "manifest.ocdbt"
 
-_MANIFEST_MAGIC = bytes.fromhex("0cdb3a2a")
-_NODE_MAGIC = bytes.fromhex("0cdb20de")
-_EMPTY_TREE = (1 << 64) - 1
+MANIFEST_MAGIC = bytes.fromhex("0cdb3a2a")
+NODE_MAGIC = bytes.fromhex("0cdb20de")
+EMPTY_TREE = (1 << 64) - 1
 _MAX_KEY = 64 << 10
 _MAX_ENTRIES = 1 << 20  # In one node. TensorStore has the same limit.
 _MAX_INDEX = 4 * MAX_HEADER
@@ -66,7 +66,7 @@ class Index:
     def _root(self, root: str) -> list[_Node]:
         data = self._folder.open(root + MANIFEST)
         with self._folder.blaming(root + MANIFEST), parsing("its OCDBT manifest"):
-            cursor = _body(data, _MANIFEST_MAGIC)
+            cursor = _body(data, MANIFEST_MAGIC)
             cursor.skip(16)
             if _numbers(cursor, 3)[0]:
                 raise Malformed("its manifest is of the numbered kind, which Orbax does not write")
@@ -77,7 +77,7 @@ class Index:
             _numbers(cursor, count)
             heights = cursor.take(count)
             ids, starts, sizes = (_numbers(cursor, count) for _ in range(3))
-            if starts[-1] == _EMPTY_TREE:
+            if starts[-1] == EMPTY_TREE:
                 return []
             path, base = files[ids[-1]]
             return [_Node(Value(path, starts[-1], sizes[-1]), base, b"", heights[-1])]
@@ -86,7 +86,7 @@ class Index:
         data, name = self._present(node.where).data(self._folder), str(node.where.file)
         self.checked.add(name)
         with self._folder.blaming(name), parsing("its OCDBT index"):
-            cursor = _body(data, _NODE_MAGIC)
+            cursor = _body(data, NODE_MAGIC)
             self._count(cursor.left)
             if cursor.byte() != node.height:
                 raise ValueError

@@ -13,6 +13,8 @@ from cloudckpt.formats.pytrees import InMsgpack, InZarr, Leaf, Pytree
 STEP_METADATA = "_CHECKPOINT_METADATA"
 TREE_METADATA = "_METADATA"
 TEMPORARY = ".orbax-checkpoint-tmp"
+COMMIT = "commit_success.txt"
+COMMIT_TIME = "commit_timestamp_nsecs"
 ITEM_MARKS = (ocdbt.MANIFEST, TREE_METADATA)
 
 _AGGREGATE = "checkpoint"
@@ -50,7 +52,7 @@ class Orbax(Pytree):
 
     def commit_files(self) -> Sequence[str]:
         inner = [item.root + name for name in (*ITEM_MARKS, _AGGREGATE) for item in self.items]
-        return ["commit_success.txt", *inner, STEP_METADATA]
+        return [COMMIT, *inner, STEP_METADATA]
 
     def may_be_a_run(self) -> bool:
         """Early steps have nothing but their name to tell their items from checkpoints."""
@@ -70,7 +72,7 @@ class Orbax(Pytree):
         return any(root + name in self.folder.files for name in marks)
 
     def _check_step(self, metadata: dict[str, Any]) -> None:
-        if metadata.get("commit_timestamp_nsecs", 0) is None:
+        if metadata.get(COMMIT_TIME, 0) is None:
             raise Malformed(f"its {STEP_METADATA} has no commit time, so it was never committed")
         handlers = metadata.get("item_handlers")
         roots = (
@@ -104,10 +106,12 @@ class _Item:
         return ocdbt.Index(self.folder, self.root) if parts or self._has(ocdbt.MANIFEST) else None
 
     @functools.cached_property
+    def values(self) -> Mapping[str, ocdbt.Value]:
+        return self.index.values if self.index else pytrees.files_as_values(self.folder, self.root)
+
+    @functools.cached_property
     def leaves(self) -> dict[str, Leaf]:
-        values = (
-            self.index.values if self.index else pytrees.files_as_values(self.folder, self.root)
-        )
+        values = self.values
         found = dict(self._aggregated(values))
         if self._has(TREE_METADATA):
             name = self.root + TREE_METADATA

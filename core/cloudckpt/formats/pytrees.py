@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from cloudckpt.formats import msgpack, zarr
@@ -59,8 +59,10 @@ class Pytree(Checkpoint):
     def describe(self, leaf: InZarr) -> zarr.Array:
         return zarr.describe(self.folder, leaf.values, leaf.path)
 
-    def chunks(self, leaf: InZarr, array: zarr.Array) -> Iterator[zarr.Chunk]:
-        for origin, key in array.keys():  # noqa: SIM118
+    def chunks(
+        self, leaf: InZarr, array: zarr.Array, box: Sequence[range] | None = None
+    ) -> Iterator[zarr.Chunk]:
+        for origin, key in array.keys(box):
             if key in leaf.values:
                 yield from zarr.chunks(self.folder, array, origin, key, leaf.values[key])
             elif leaf.dense or array.fill is None:

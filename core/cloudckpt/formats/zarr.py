@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,12 +61,13 @@ class Array:
     def chunk_bytes(self) -> int:
         return math.prod(self.chunk_shape) * -(-item_bits(self.info.dtype) // 8)
 
-    def keys(self) -> Iterator[tuple[tuple[int, ...], str]]:
-        """Each stored value's origin and key."""
-        counts = [-(-size // step) for size, step in zip(self.info.shape, self.grid, strict=True)]
-        if math.prod(counts) > MAX_CHUNKS:
+    def keys(self, box: Sequence[range] | None = None) -> Iterator[tuple[tuple[int, ...], str]]:
+        """The origin and key of each stored value that reaches into the box, or the array."""
+        axes = zip(box or map(range, self.info.shape), self.grid, strict=True)
+        spans = [range(axis.start // step, -(-axis.stop // step)) for axis, step in axes]
+        if math.prod(span.stop - span.start for span in spans) > MAX_CHUNKS:
             raise OverLimit(f"the count of chunks in {self.path!r}", MAX_CHUNKS)
-        for index in itertools.product(*map(range, counts)) if all(counts) else ():
+        for index in itertools.product(*spans) if all(spans) else ():
             parts = [*filter(None, [self.key_prefix]), *map(str, index)] or ["0"]
             origin = tuple(i * step for i, step in zip(index, self.grid, strict=True))
             yield origin, f"{self.path}/{self.separator.join(parts)}"

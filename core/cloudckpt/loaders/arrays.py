@@ -66,7 +66,7 @@ def reading(place: Place, only: Only, host: Memory | None = None) -> Iterator[di
             found.storage.begin_load(found.place, found.storage.info)
         with _collector_paused():
             stored = layouts.of(found, only, host if only is None else None)
-        sources = _sources(found, stored)
+        sources = sources_of(found, stored)
         yield stored
     finish = Source.read_the_rest if only is None else Source.verify
     parallel(finish, sources, place.options.concurrency)
@@ -85,7 +85,10 @@ def _collector_paused(wanted: bool = True) -> Iterator[None]:
             gc.enable()
 
 
-def _sources(found: Found, stored: dict[str, Stored]) -> list[Source]:
+def sources_of(
+    found: Found, stored: dict[str, Stored], *, with_checksums: bool = True
+) -> list[Source]:
+    """The objects that the tensors lie in, made ready for a load."""
     if not isinstance(found.storage, Folder):
         return [found.storage]
     sources: set[Source] = set()
@@ -94,13 +97,13 @@ def _sources(found: Found, stored: dict[str, Stored]) -> list[Source]:
             sources.add(tensor.layout.extent.source)
         elif isinstance(tensor.layout, Tiled):
             sources.update(tile.extent.source for tile in tensor.layout.tiles if tile.extent)
-
-    def begin(source: Source) -> None:
-        place, info = found.place.at(source.info.key), source.info
-        if source.place.location == place.location:  # Not a gzip-encoded object's stand-in.
-            if info.checksum is None and not place.location.is_local:
-                info = place.find() or info  # A listing may lack the checksum.
-            source.begin_load(place, info)
-
-    found.storage.each(begin, sources)
+    found.storage.each(lambda source: begin(found, source, with_checksums), sources)
     return list(sources)
+
+
+def begin(found: Found, source: Source, with_checksum: bool = True) -> None:
+    place, info = found.place.at(source.info.key), source.info
+    if source.place.location == place.location:  # Not a gzip-encoded object's stand-in.
+        if with_checksum and info.checksum is None and not place.location.is_local:
+            info = place.find() or info  # A listing may lack the checksum.
+        source.begin_load(place, info)

@@ -9,20 +9,19 @@ from typing import Any
 import numpy as np
 
 from cloudckpt.errors import UnknownFormatError
-from cloudckpt.formats import codecs, hdf5, msgpack, npz, zarr
+from cloudckpt.formats import hdf5, msgpack, npz
 from cloudckpt.formats import zip as zips
-from cloudckpt.formats.base import Format, Malformed, TensorInfo
-from cloudckpt.formats.data import Data, InMemory
+from cloudckpt.formats.base import Format, TensorInfo
+from cloudckpt.formats.data import Data
 from cloudckpt.formats.dcp import Dcp
 from cloudckpt.formats.inspection import Found
 from cloudckpt.formats.pytrees import InMsgpack, InZarr, Pytree
 from cloudckpt.formats.safetensors import SafetensorsFile, ShardedSafetensors
 from cloudckpt.formats.torch import LegacyFile, TorchArchive
-from cloudckpt.loaders import hdf5_layouts, layout, selection, torch_layouts
+from cloudckpt.loaders import hdf5_layouts, layout, selection, torch_layouts, zarr_layouts
 from cloudckpt.loaders.fetching import Extent
 from cloudckpt.loaders.layout import Array, Choose, Stored, Tile, Tiled, View
 from cloudckpt.loaders.memory import Memory
-from cloudckpt.transfer import buffers
 from cloudckpt.transfer.source import Source
 
 log = logging.getLogger("cloudckpt")
@@ -127,64 +126,14 @@ def _pytree(checkpoint: Pytree, choose: Choose) -> dict[str, Stored]:
         leaf = leaves[name]
         if isinstance(leaf, InMsgpack):
             return _packed(folder.open(leaf.file), leaf.array)
-        return _zarr(checkpoint, leaf, arrays[name])
+        return zarr_layouts.of(checkpoint, leaf, arrays[name])
 
     infos = {
         n: leaf.array.info if isinstance(leaf, InMsgpack) else arrays[n].info
         for n, leaf in leaves.items()
     }
-    names = choose(
-        {
-            n: i._replace(bytes=math.prod(i.shape) * layout.item_size(i.dtype))
-            for n, i in infos.items()
-        }
-    )
+    names = choose({name: zarr_layouts.in_memory(info) for name, info in infos.items()})
     return dict(zip(names, folder.each(locate, names), strict=True))
-
-
-def _zarr(checkpoint: Pytree, leaf: InZarr, array: zarr.Array) -> Stored:
-    if not array.plain or array.codec not in codecs.KNOWN:
-        raise UnknownFormatError(
-            f"Cannot load {array.path!r} of {checkpoint.folder.place}: its encoding is not one "
-            "that Orbax or T5X writes. Read it with TensorStore."
-        )
-    tiles = []
-    for chunk in checkpoint.chunks(leaf, array):
-        value = chunk.value
-        extent = (
-            Extent(checkpoint.folder.open(value.file), value.start, value.size)
-            if value.file
-            else None
-        )
-        tiles.append(
-            Tile(
-                chunk.origin,
-                array.chunk_shape,
-                extent,
-                functools.partial(_decode_chunk, array, chunk),
-            )
-        )
-    fill = float(array.fill) if array.fill in ("NaN", "Infinity", "-Infinity") else array.fill
-    info = array.info._replace(
-        bytes=math.prod(array.info.shape) * layout.item_size(array.info.dtype)
-    )
-    return Stored(info, Tiled(tiles, fill=complex(*fill) if isinstance(fill, list) else fill))
-
-
-def _decode_chunk(array: zarr.Array, chunk: zarr.Chunk, raw: memoryview) -> Array:
-    data = raw if chunk.value.file else chunk.value.inline
-    content, done = buffers.allocate(array.chunk_bytes), 0
-    try:
-        for piece in codecs.pieces(InMemory(data), array.codec):
-            done += len(piece)
-            if done > len(content):
-                break
-            content[done - len(piece) : done] = piece
-    except Malformed as error:
-        raise Malformed(f"chunk {chunk.key!r} is damaged: {error}") from None
-    if done != len(content):
-        raise Malformed(f"chunk {chunk.key!r} does not have the size of its shape")
-    return layout.as_array(content, array.info._replace(shape=array.chunk_shape))
 
 
 def _source(data: Data) -> Source:

@@ -4,7 +4,7 @@ import functools
 from types import TracebackType
 
 from cloudckpt.loaders import tensors
-from cloudckpt.loaders.layout import Loaded, Stored, View
+from cloudckpt.loaders.layout import Loaded, Stored, Tiled, View
 from cloudckpt.loaders.memory import Memory
 from cloudckpt.options import MIB
 from cloudckpt.transfer import buffers
@@ -23,8 +23,8 @@ class Stream:
 
     def __init__(self, stored: dict[str, Stored], memory: Memory) -> None:
         self._stored, self._memory = stored, memory
-        names = sorted(stored, key=lambda name: _position(stored[name]))
-        self._batches = list(tensors.batches(names, self._size, _BATCH))
+        self.order = sorted(stored, key=lambda name: _position(stored[name]))
+        self._batches = list(tensors.batches(self.order, self._size, _BATCH))
         self._batch_of = {name: n for n, batch in enumerate(self._batches) for name in batch}
         self._sizes = [sum(map(self._size, batch)) for batch in self._batches]
         self._ready: dict[int, dict[str, Loaded]] = {}
@@ -76,8 +76,10 @@ class Stream:
         """A checksum vouches for the first read of each byte. Later reads are held against that."""
         loaded = tensors.load({name: self._stored[name] for name in names}, self._memory)
         for name, tensor in loaded.items() if self._memory.on_host else ():
-            where, crc = self._stored[name].layout, CRC32C.of([buffers.as_bytes(tensor.buffer)])
-            if self._crcs.setdefault(name, crc) != crc and isinstance(where, View):
+            if not isinstance(where := self._stored[name].layout, View):
+                continue
+            crc = CRC32C.of([buffers.as_bytes(tensor.buffer)])
+            if self._crcs.setdefault(name, crc) != crc:
                 raise where.extent.source.corrupt(f"two reads of {name!r} gave different bytes")
         return loaded
 
@@ -86,6 +88,9 @@ class Stream:
 
 
 def _position(tensor: Stored) -> tuple[str, int]:
-    if not isinstance(tensor.layout, View):
-        return "", 0
-    return tensor.layout.extent.source.url, tensor.layout.extent.start
+    where = tensor.layout
+    pieces = (
+        where.tiles[:1] if isinstance(where, Tiled) else [where] if isinstance(where, View) else []
+    )
+    extent = pieces[0].extent if pieces else None
+    return (extent.source.url, extent.start) if extent else ("", 0)

@@ -10,7 +10,7 @@ import numpy as np
 from cloudckpt.formats.base import Malformed
 from cloudckpt.loaders import fetching, layout
 from cloudckpt.loaders.device import Bytes
-from cloudckpt.loaders.fetching import Extent
+from cloudckpt.loaders.fetching import Extent, Loader
 from cloudckpt.loaders.host import HostLoader
 from cloudckpt.loaders.layout import Array, Held, Loaded, Stored, Tile, Tiled, View
 from cloudckpt.loaders.memory import Memory
@@ -23,6 +23,7 @@ T = TypeVar("T")
 BATCH = 96 * MIB
 """How much is decoded on the host at a time, unless one tile or tensor is larger."""
 
+_TILE_BATCH = 64 * MIB
 _SLACK = 64 << 10
 
 
@@ -47,8 +48,9 @@ def load(stored: dict[str, Stored], memory: Memory) -> dict[str, Loaded]:
     fetching.read(memory.loader, direct)
     # On the host each tensor is assembled in its final place, so there are no batches of them.
     groups = [list(decoded)] if memory.on_host else batches(decoded, lambda n: stored[n].info.bytes)
+    loader = memory.loader if memory.on_host else HostLoader()
     for names in groups:
-        for name, view in _assemble({name: stored[name] for name in names}).items():
+        for name, view in _assemble({name: stored[name] for name in names}, loader).items():
             loaded[name] = Loaded(stored[name].info, memory.adopt(view))
     return {name: loaded[name] for name in stored}
 
@@ -128,7 +130,7 @@ def _needed(
     return None if extent.size - (high - low) <= max(_SLACK, extent.size // 25) else (low, high)
 
 
-def _assemble(stored: dict[str, Stored]) -> dict[str, memoryview]:
+def _assemble(stored: dict[str, Stored], loader: Loader) -> dict[str, memoryview]:
     """Decode tiles into whole tensors on the host."""
     views = {name: buffers.allocate(t.info.bytes, scratch=False) for name, t in stored.items()}
     work: list[tuple[Array, Tile]] = []
@@ -143,16 +145,15 @@ def _assemble(stored: dict[str, Stored]) -> dict[str, memoryview]:
             array[...] = where.fill
         work += [(array, tile) for tile in where.tiles]
     # Two at a time, so that one is fetched while the other is decoded.
-    parallel(
-        _decode_batch, batches(work, lambda job: job[1].extent.size if job[1].extent else 0), 2
-    )
+    jobs = batches(work, lambda job: job[1].extent.size if job[1].extent else 0, _TILE_BATCH)
+    parallel(lambda batch: _decode_batch(batch, loader), jobs, 2)
     return views
 
 
-def _decode_batch(work: list[tuple[Array, Tile]]) -> None:
+def _decode_batch(work: list[tuple[Array, Tile]], loader: Loader) -> None:
     raws = [buffers.allocate(tile.extent.size if tile.extent else 0) for _, tile in work]
     pairs = zip(work, raws, strict=True)
-    fetching.read(HostLoader(), [(tile.extent, raw) for (_, tile), raw in pairs if tile.extent])
+    fetching.read(loader, [(tile.extent, raw) for (_, tile), raw in pairs if tile.extent])
 
     def decode(index: int) -> None:
         (array, tile), raw = work[index], raws[index]

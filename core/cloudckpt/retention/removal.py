@@ -43,7 +43,10 @@ def named(url: Url, options: Options | None) -> Place:
     )
 
 
-def remove_at(place: Place, *, any_folder: bool = False) -> bool:
+def remove_at(
+    place: Place, *, any_folder: bool = False, undone: Callable[[], object] | None = None
+) -> bool:
+    """`undone` is called as soon as a folder has stopped being a checkpoint."""
     pending.wait(place.location)
     subject = Subject.at(place)
     refuse_root(subject)
@@ -61,7 +64,7 @@ def remove_at(place: Place, *, any_folder: bool = False) -> bool:
         if not any_folder and not is_leftover(folder, markers.removals_of(subject.place)):
             raise
         first = _COMMIT_FILES
-    return carry_out(subject, first)
+    return carry_out(subject, first, undone=undone)
 
 
 def refuse_root(subject: Subject) -> None:
@@ -84,6 +87,7 @@ def carry_out(
     subject: Subject,
     first: Sequence[str] = (),
     chosen: Callable[[str], bool] | None = None,
+    undone: Callable[[], object] | None = None,
 ) -> bool:
     """The removal's half of the protocol in `markers`. `chosen` takes only some of a folder."""
     if _is_protected(subject):
@@ -99,7 +103,7 @@ def carry_out(
     if whole_file:
         place.delete()
     else:
-        _empty(place, marker, files, first, chosen)
+        _empty(place, marker, files, first, chosen, undone)
     # On a failure the marker stays, for `prune` to finish the work.
     marker.delete()
     return True
@@ -118,6 +122,7 @@ def _empty(
     files: list[ObjectInfo],
     first: Sequence[str],
     chosen: Callable[[str], bool] | None,
+    undone: Callable[[], object] | None,
 ) -> None:
     prefix = place.location.prefix
     keys = {info.key for info in files if chosen is None or chosen(info.key.removeprefix(prefix))}
@@ -136,6 +141,8 @@ def _empty(
         if key in keys:
             place.at(key).delete()
             keys.remove(key)
+    if undone is not None:
+        undone()
     rest, renewed = sorted(keys), time.monotonic()
     for start in range(0, len(rest), _BATCH):
         if time.monotonic() - renewed > markers.LEASE / 4:

@@ -162,6 +162,16 @@ def hard_link(existing: str, new: str) -> bool:
     return True
 
 
+def sync_top(folder: str) -> None:
+    """Make a folder's name, and the files directly in it, durable."""
+    for entry in os.scandir(folder):
+        if entry.is_file():
+            with open(entry, "rb") as file:
+                os.fsync(file.fileno())
+    _sync_folder(folder)
+    _sync_folder(os.path.dirname(folder))
+
+
 @_translated()
 def remove_skeleton(folder: str) -> None:
     """Remove the folders, links and abandoned temporary files that a listing does not show."""

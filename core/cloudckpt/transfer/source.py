@@ -162,6 +162,12 @@ class Source:
         self._drain([(at + a, at + b) for at, (_, seen, _) in watched for a, b in seen.gaps()])
         self.verify()
 
+    def read_a_small_rest(self) -> None:
+        """Like `read_the_rest`, unless that would be a large part of the object."""
+        rest = sum(b - a for coverage in self._coverage.get()[:1] for a, b in coverage.gaps())
+        if rest <= max(self.size // 20, _EDGE):
+            self.read_the_rest()
+
     def _drain(self, gaps: list[tuple[int, int]]) -> None:
         step = sizing.usual_part(self.place.options)
         spans = [(at, min(step, end - at)) for start, end in gaps for at in range(start, end, step)]

@@ -30,6 +30,8 @@ log = logging.getLogger("cloudckpt")
 
 Note = Mapping[str, Any] | None
 
+_SMALL = 16 << 10
+"""A copy of up to this size is kept as it is, and takes no room in the snapshot."""
 _INDEX_BYTES = 3000
 """About what a group or a dataset adds to the file."""
 
@@ -99,7 +101,7 @@ class Recorder(internals.WeightsStore):  # type: ignore[misc]
                 self._seen[id(value)] = value, self._add(block, shape, layout.numpy_dtype(dtype))
                 return self._seen[id(value)][1]
         array = np.array(value) if isinstance(value, np.ndarray) else _converted(value)
-        if not array.size or not layout.is_numeric(array.dtype.name):
+        if array.nbytes <= _SMALL or not layout.is_numeric(array.dtype.name):
             return array
         return self._add(buffers.of_array(array), array.shape, array.dtype)
 

@@ -1,0 +1,113 @@
+"""The handler, and its arguments."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import orbax.checkpoint as ocp
+
+from cloudckpt.background.saver import Saver
+from cloudckpt.formats import orbax
+from cloudckpt.options import Options
+from cloudckpt.orbax import internals, restoring, runs
+from cloudckpt.orbax.saving import Plan
+from cloudckpt.process import PerProcess
+from cloudckpt.retention import markers, steps
+
+
+class CloudCheckpointHandler(ocp.AsyncCheckpointHandler):  # type: ignore[misc]
+    """Saves and restores pytrees in Orbax's own layout, on any store.
+
+    A manager makes one by itself for `CloudSave` and `CloudRestore`. The arguments default to
+    those that `manager_options` was given for the folder.
+
+    Example::
+
+        with ocp.AsyncCheckpointer(CloudCheckpointHandler()) as checkpointer:
+            checkpointer.save("/data/export", args=CloudSave(state))
+    """
+
+    def __init__(
+        self, *, options: Options | None = None, multiprocessing_options: Any = None
+    ) -> None:
+        self._options, self._processes = options, multiprocessing_options
+        self._saver = PerProcess(functools.partial(Saver, chained=False))
+        self._unfinished: tuple[Plan, bool] | None = None
+        # What a step records, and so what Orbax restores it with where we are not installed.
+        self.typestr = ocp.StandardCheckpointHandler.typestr
+
+    async def async_save(self, directory: Any, args: "CloudSave") -> list[Any]:
+        """Returns once the arrays are copied, so that they may be changed or donated."""
+        plan, ready = self._plan(directory, args), internals.folders_made()
+        return [self._saver.get().save_later(plan.data_file, lambda: plan.payload(ready.result))]
+
+    def save(self, directory: Any, args: "CloudSave") -> None:
+        plan = self._plan(directory, args)
+        self._saver.get().save_now(plan.data_file, lambda: plan.payload(lambda: None))
+
+    def finalize(self, directory: Any) -> None:
+        """Called in one process, once all have written their shards."""
+        if self._unfinished is None:
+            return
+        (plan, pin), self._unfinished = self._unfinished, None
+        plan.commit()
+        if pin:
+            item = runs.place_of(directory, self._options)
+            parent = item.at(item.location.parent.key.rstrip("/"))
+            is_item = parent.at(parent.location.prefix + orbax.STEP_METADATA).find()
+            markers.write(steps.pin_of(parent if is_item else item), b"1")
+
+    def restore(self, directory: Any, args: "CloudRestore | None" = None) -> Any:
+        item = None if args is None else args.item
+        return restoring.restore(runs.place_of(directory, self._options), item)
+
+    def metadata(self, directory: Any) -> Any:
+        """The tree, with the shape, dtype and sharding of each leaf, as stock Orbax gives it."""
+        return restoring.describe(runs.place_of(directory, self._options), directory)
+
+    def close(self) -> None:
+        self._saver.get().wait()
+        self._saver.get().release()
+
+    def _plan(self, directory: Any, args: "CloudSave") -> Plan:
+        place, run = runs.place_of(directory, self._options), runs.of(directory)
+        runs.folder(directory, place.options)
+        if orbax.TEMPORARY in place.key and not place.location.is_local:
+            raise ValueError(
+                f"Cannot save to {place}: Orbax means to rename it afterwards, which a bucket "
+                "cannot do in one step. Give the manager `options=manager_options(url)`."
+            )
+        processes = self._processes or (
+            run.processes if run else ocp.options.MultiprocessingOptions()
+        )
+        self._unfinished = Plan(place, args.item, processes), args.pin
+        return self._unfinished[0]
+
+
+@ocp.args.register_with_handler(CloudCheckpointHandler, for_save=True)
+@dataclasses.dataclass
+class CloudSave(ocp.args.CheckpointArgs):  # type: ignore[misc]
+    """A pytree of arrays, scalars, strings and PRNG keys. With `pin`, its step is pinned.
+
+    Example::
+
+        manager.save(step, args=CloudSave(state, pin=step % 10_000 == 0))
+    """
+
+    item: Any
+    pin: bool = False
+
+
+@ocp.args.register_with_handler(CloudCheckpointHandler, for_restore=True)
+@dataclasses.dataclass
+class CloudRestore(ocp.args.CheckpointArgs):  # type: ignore[misc]
+    """`item` is a tree like the saved one, whose leaves give the dtypes and shardings to have.
+
+    Without it the result is nested dicts and lists, sharded as they were saved.
+
+    Example::
+
+        state = manager.restore(step, args=CloudRestore(jax.eval_shape(make_state)))
+    """
+
+    item: Any = None

@@ -1,0 +1,373 @@
+"""What a `CheckpointManager` does differently once its policy includes `PinnedSteps`.
+
+Orbax picks the steps to remove before it uploads, forgets them at once, and removes them unseen
+by any policy. Such a manager instead lists a step until it is really gone, and looks for the pin
+at the moment of removal.
+"""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import logging
+import re
+import threading
+import warnings
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import orbax.checkpoint as ocp
+
+from cloudckpt.errors import CheckpointError, CorruptCheckpointError
+from cloudckpt.formats import orbax
+from cloudckpt.options import MIB
+from cloudckpt.orbax import pins, runs
+from cloudckpt.orbax.handler import CloudCheckpointHandler, CloudRestore
+from cloudckpt.orbax.pins import PinnedSteps
+from cloudckpt.retention import steps
+from cloudckpt.retention.removal import remove_at
+from cloudckpt.retention.steps import State
+from cloudckpt.transfer import ledger, pending
+from cloudckpt.transfer.place import Place
+from cloudckpt.transfer.source import open_source
+
+log = logging.getLogger("cloudckpt")
+
+_HOOKS = (
+    *("_get_write_step_directory", "_get_read_step_directory", "_get_old_steps_to_remove"),
+    *("_finalize", "_load_checkpoint_infos", "_wait_until_finished"),
+)
+_TENSORSTORE_ARGS = (ocp.args.StandardSave, ocp.args.PyTreeSave)
+_TREE_HANDLERS = ("StandardCheckpointHandler", "PyTreeCheckpointHandler")
+
+
+class IncompleteStepError(CorruptCheckpointError, ValueError):
+    """Stock Orbax refuses such a step with a `ValueError`."""
+
+
+class _PinnedError(CheckpointError):
+    pass
+
+
+@functools.cache
+def patch() -> None:
+    stock = ocp.CheckpointManager.__init__
+
+    @functools.wraps(stock)
+    def __init__(
+        self: Any,
+        directory: Any,
+        checkpointers: Any = None,
+        options: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        policy = _pins_in(getattr(options, "preservation_policy", None))
+        if policy is None or not _has_hooks():
+            stock(self, directory, checkpointers, options, *args, **kwargs)
+            return
+        root = policy._root
+        if runs.folder(directory, root.options).location != root.location:
+            raise ValueError(
+                f"This manager is for {directory}, and its pins for {root}. Give both one."
+            )
+        if policy._run:
+            runs.register(policy._run)
+        if not isinstance(self, _Guarded):
+            self.__class__ = _guarded(self.__class__)
+        self._pins, self._evictor, self._victims = policy, steps.Evictor(root), []
+        self._change = self._saving = None
+        # As an absolute path, the folder survives a change of the working folder.
+        without_sweep = dataclasses.replace(options, cleanup_tmp_directories=False)
+        stock(self, str(root), checkpointers, without_sweep, *args, **kwargs)
+        self._stock_deleter, self._checkpoint_deleter = self._checkpoint_deleter, _Deleter(self)
+        if options.cleanup_tmp_directories and self._is_primary():
+            steps.sweep(root, self._is_step_name)
+        # Before Python stops the thread pools, which Orbax needs for a commit.
+        threading._register_atexit(_finish, weakref.ref(self))  # type: ignore[attr-defined]
+
+    ocp.CheckpointManager.__init__ = __init__
+
+
+def _pins_in(policy: Any) -> PinnedSteps | None:
+    if isinstance(policy, ocp.checkpoint_managers.AnyPreservationPolicy):
+        return next(filter(None, map(_pins_in, policy.policies)), None)
+    return policy if isinstance(policy, PinnedSteps) else None
+
+
+def _has_hooks() -> bool:
+    if missing := [name for name in _HOOKS if not hasattr(ocp.CheckpointManager, name)]:
+        warnings.warn(
+            f"This release of Orbax has no {missing[0]}, so pins are looked for only when a save "
+            "starts, and do not hold against `delete`. Upgrade cloudckpt.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    return not missing
+
+
+@functools.cache
+def _guarded(kind: type) -> type:
+    return type(kind.__name__, (_Guarded, kind), {"__module__": kind.__module__})
+
+
+def _finish(reference: "weakref.ref[Any]") -> None:
+    if (manager := reference()) is not None:
+        try:
+            manager.wait_until_finished()
+        except Exception as error:
+            ledger.record(error)
+
+
+class _Deleter:
+    def __init__(self, manager: Any) -> None:
+        self._manager = weakref.proxy(manager)
+
+    def delete(self, step: int) -> None:
+        manager = self._manager
+        if manager._is_primary() and not manager._remove(step, place := manager._place_of(step)):
+            raise _PinnedError(f"Cannot remove {place}: it is pinned. Unpin it first.")
+
+    def delete_steps(self, _: list[int]) -> None:
+        """Orbax calls this after each save that it takes to have succeeded."""
+        self._manager._evict()
+
+    def close(self) -> None:
+        self._manager._evictor.wait()
+        self._manager._stock_deleter.close()
+
+
+class _Guarded(ocp.CheckpointManager):  # type: ignore[misc]
+    _pins: PinnedSteps
+    _evictor: steps.Evictor
+    _change: pending.Change | None
+    _victims: list[int]
+    _saving: dict[str, Any] | None
+    """The arguments of the `save` that is running."""
+    _prior_checkpoints: list[Any]
+
+    def save(self, step: int, *args: Any, **kwargs: Any) -> Any:
+        self.check_for_errors()
+        self._saving = (
+            dict(zip(("items", "save_kwargs", "metrics", "force", "args"), args, strict=False))
+            | kwargs
+        )
+        self._refuse_tensorstore(self._saving.get("args"))
+        earlier = self._change
+        try:
+            return super().save(step, *args, **kwargs)
+        except BaseException:
+            if self._change is not earlier and self._change is not None:
+                self._change.end()
+            raise
+        finally:
+            self._saving = None
+
+    def delete(self, step: int) -> bool:
+        """False if the step stays, since it is pinned."""
+        self.wait_until_finished()
+        if self._options.read_only or step not in self.all_steps():
+            super().delete(step)
+            return False
+        place = self._place_of(step)
+        if self._is_primary():
+            self._remove(step, place)
+        prefix = self._multiprocessing_options.barrier_sync_key_prefix
+        ocp.multihost.sync_global_processes(
+            ocp.multihost.unique_barrier_key("cloudckpt:deleted_step", prefix=prefix),
+            processes=self._multiprocessing_options.active_processes,
+        )
+        if steps.is_usable(place):
+            log.warning("Kept %s, which is pinned.", place)
+            return False
+        self._forget(step)
+        return True
+
+    def restore(self, step: int | None, *args: Any, **kwargs: Any) -> Any:
+        if (args[2:] and args[2]) or kwargs.get("directory"):
+            return super().restore(step, *args, **kwargs)
+        self._wait_until_finished()
+        if step is not None and step not in self.all_steps():
+            self._require_finished(int(step))
+        is_bare = not any(each is not None for each in (*args, *kwargs.values()))
+        known = self.latest_step() if step is None else step
+        with self._reading_trees(known if is_bare else None):
+            return super().restore(step, *args, **kwargs)
+
+    def metadata(self, step: int | None = None) -> Any:
+        if step is not None:
+            self._wait_until_finished()
+        with self._reading_trees(step):
+            return super().metadata(step)
+
+    def wait_until_finished(self) -> None:
+        super().wait_until_finished()
+        self._evictor.wait()
+
+    def check_for_errors(self) -> None:
+        """Orbax's own finds nothing, since its finalizing thread has taken the error by then."""
+        thread = self._finalize_thread.get()
+        if thread is threading.current_thread():
+            super().check_for_errors()
+            return
+        if thread is not None and not thread.is_alive():
+            self._wait_until_finished()
+        self._evictor.check()
+
+    def reload(self) -> None:
+        self._evictor.wait()
+        super().reload()
+
+    def _load_checkpoint_infos(self, *args: Any, **kwargs: Any) -> Any:
+        infos = super()._load_checkpoint_infos(*args, **kwargs)
+        if self._options.step_name_format is None or self._pins._run is None:
+            return infos
+        # A name format of the user's own has its own idea of what is committed.
+        return [info for info in infos if steps.is_usable(self._place_of(info.step))]
+
+    def _get_write_step_directory(self, step: int, root_dir: Any) -> Any:
+        """Called once it is settled that the step will be saved, and the last save has ended."""
+        directory = super()._get_write_step_directory(step, root_dir)
+        if self._saving is not None:
+            place, pin_when = self._child(directory.name), self._pins._pin_when
+            note = self._make_room(int(step), place)
+            if pin_when and pin_when(int(step), self._saving.get("metrics")):
+                note = note or b"1"
+            if run := self._pins._run:
+                run.notes = {} if note is None else {directory.name: note}
+            pending.add(change := pending.Change(place.location, creates=True))
+            self._change = change
+        return directory
+
+    def _make_room(self, step: int, place: Place) -> bytes | None:
+        """Orbax would remove whatever has the step's name. Gives the note of a pin on debris."""
+        if self._evictor.holds(step):
+            self._evictor.wait()
+        found = steps.state(place)
+        if found not in (State.ABSENT, State.UNFINISHED, State.UNCOMMITTED):
+            raise ocp.checkpoint_manager.StepAlreadyExistsError(
+                f"Cannot save step {step}: {place} exists, and may be a finished checkpoint. "
+                "If another job has saved it, call reload(). Otherwise move it or remove it."
+            )
+        note = None
+        if found is not State.ABSENT and self._is_primary():
+            if self._pins._run and (info := steps.pin_of(place).find()):
+                note = open_source(steps.pin_of(place), info).read(0, MIB)
+                steps.pin_of(place).delete()
+            if not steps.clear(place):
+                raise _PinnedError(
+                    f"Cannot save over the unfinished {place}: it is pinned. Unpin it."
+                )
+        return note
+
+    def _get_old_steps_to_remove(self) -> list[int]:
+        token = pins.checked_later.set(True)
+        try:
+            self._victims = super()._get_old_steps_to_remove()
+        finally:
+            pins.checked_later.reset(token)
+        return []
+
+    def _finalize(self, step: int, steps_to_remove: list[int]) -> None:
+        change, self._newest = self._change, step
+        try:
+            super()._finalize(step, steps_to_remove)
+        except BaseException:
+            self._forget(step)
+            raise
+        finally:
+            if change is not None:
+                change.end()
+
+    def _evict(self) -> None:
+        victims, self._victims = self._victims, []
+        if victims and not steps.is_usable(newest := self._place_of(self._newest)):
+            raise CheckpointError(f"{newest} was not committed, so no older step was removed.")
+        places = {step: self._place_of(step) for step in victims}
+        self._evictor.evict(places, self._remove if self._is_primary() else None, self._forget)
+
+    def _remove(self, step: int, place: Place) -> bool:
+        if not self._options.todelete_subdir and not self._options.todelete_full_path:
+            gone = remove_at(place, any_folder=True, undone=lambda: self._forget(step))
+        elif gone := not steps.pinned([place])[0]:
+            self._stock_deleter.delete(step)
+        if gone:
+            self._forget(step)
+        return gone
+
+    def _forget(self, step: int) -> None:
+        self._checkpoints.delete_if(lambda info: info.step == step)
+        # Orbax goes back to these after a failed save.
+        self._prior_checkpoints = [info for info in self._prior_checkpoints if info.step != step]
+
+    def _require_finished(self, step: int) -> None:
+        place = self._place_of(step)
+        if steps.is_usable(place):
+            return
+        aside = place.at(place.key + orbax.TEMPORARY)
+        if all(steps.state(each) is State.ABSENT for each in (place, aside)):
+            raise FileNotFoundError(f"There is no {place}. The steps are {self.all_steps()}.")
+        raise IncompleteStepError(
+            f"{place} is incomplete: it was never committed, or is being removed. Restore one of "
+            f"the steps {self.all_steps()}."
+        )
+
+    def _refuse_tensorstore(self, args: Any) -> None:
+        root = self._pins._root
+        if root.location.scheme not in ("s3", "az") or self._pins._run is None:
+            return
+        given = list(args.values()) if isinstance(args, ocp.args.Composite) else [args]
+        if args is None:  # The legacy API, in which the handlers decide.
+            given = [
+                kind for _, kind in self._checkpointer.handler._handler_registry.get_all_entries()
+            ]
+        kinds = [each if isinstance(each, type) else type(each) for each in given]
+        if stock := [kind for kind in kinds if issubclass(kind, _TENSORSTORE_ARGS)]:
+            raise ValueError(
+                f"Cannot save {stock[0].__name__} to {root}: stock Orbax cannot put arrays there, "
+                "and may leave them on this disk. Use cloudckpt.orbax.CloudSave."
+            )
+
+    @contextlib.contextmanager
+    def _reading_trees(self, step: int | None) -> Iterator[None]:
+        """Our handler reads the trees that have none yet. That does not bind them to it."""
+        if step is None or self._pins._run is None:
+            yield
+            return
+        stock = self._checkpointer._handler
+        lent = copy.copy(stock)
+        registry = lent._handler_registry = ocp.DefaultCheckpointHandlerRegistry(
+            stock._handler_registry
+        )
+        lent._items_with_deferred_registration = copy.copy(stock._items_with_deferred_registration)
+        bound = {item for item, _ in registry.get_all_entries()}
+        saved = ocp.metadata.get_step_metadata(self._get_read_step_directory(step, self.directory))
+        for item, kind in (
+            saved.item_handlers if isinstance(saved.item_handlers, dict) else {}
+        ).items():
+            if item not in bound and str(kind).endswith(_TREE_HANDLERS):
+                registry.add(item, CloudRestore, CloudCheckpointHandler())
+        self._checkpointer._handler = lent
+        try:
+            yield
+        finally:
+            self._checkpointer._handler = stock
+
+    def _place_of(self, step: int) -> Place:
+        try:
+            return self._child(self._get_read_step_directory(step, self.directory).name)
+        except ValueError:  # A name format finds only committed steps.
+            return self._child(self._step_name_format.build_name(step))
+
+    def _child(self, name: str) -> Place:
+        root = self._pins._root
+        return root.at(root.location.prefix + name)
+
+    def _is_step_name(self, name: str) -> bool:
+        name = name.partition(orbax.TEMPORARY)[0]
+        match = re.search(r"\d+$", name)
+        return match is not None and self._step_name_format.build_name(int(match[0])) == name
+
+    def _is_primary(self) -> bool:
+        return bool(ocp.multihost.is_primary_host(self._multiprocessing_options.primary_host))

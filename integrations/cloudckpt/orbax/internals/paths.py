@@ -1,0 +1,137 @@
+"""Orbax's small files and listings, through our stores: uncached, and with the run's options.
+
+Only paths inside a bucket folder that was given to `manager_options` are affected.
+"""
+
+import fnmatch
+import functools
+import io
+import os
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from etils.epath import gpath, stat_utils
+from orbax.checkpoint._src.path import gcs_utils
+
+from cloudckpt.errors import CheckpointError
+from cloudckpt.filesystem import Text
+from cloudckpt.formats.folder import Folder
+from cloudckpt.location import Location, is_bucket_url
+from cloudckpt.orbax import runs
+from cloudckpt.retention import steps
+from cloudckpt.retention.overwrite import sparing_pins_if_large
+from cloudckpt.transfer.copying import copy_object
+from cloudckpt.transfer.place import Place
+from cloudckpt.transfer.reader import Reader
+from cloudckpt.transfer.source import open_source
+from cloudckpt.transfer.writer import Writer
+
+
+class _Backend:
+    """Nothing here waits for pending saves, since those are what is calling."""
+
+    def __init__(self) -> None:
+        self._made: set[Location] = set()
+        """Buckets have no empty folders, but Orbax looks for the ones that it has just made."""
+
+    def open(self, path: str, mode: str) -> Any:
+        place = _place(path)
+        if "a" in mode:
+            self._refuse("append to", path)
+        file: Any = (
+            Writer(place, sparing_pins_if_large) if "w" in mode else Reader(open_source(place))
+        )
+        if "b" in mode:
+            return file
+        return (Text if "w" in mode else io.TextIOWrapper)(file, encoding="utf-8")
+
+    def exists(self, path: str) -> bool:
+        return _place(path).find() is not None or self.isdir(path)
+
+    def isdir(self, path: str) -> bool:
+        place = _place(path)
+        return place.location in self._made or place.is_folder() or not place.key
+
+    def listdir(self, path: str) -> list[str]:
+        folder = Folder(_place(path), whole_top=True)
+        return [*folder.top_folders, *folder.top_files]
+
+    def glob(self, pattern: str) -> list[str]:
+        parent, _, name = pattern.rpartition("/")
+        parents = self.glob(parent) if set(parent) & set("*?[") else [parent]
+        return [f"{each}/{n}" for each in parents for n in fnmatch.filter(self.listdir(each), name)]
+
+    def walk(self, top: str, *, top_down: bool = True, **_: Any) -> Iterator[Any]:
+        folder = Folder(_place(top), whole_top=True)
+        own = [(top, folder.top_folders, list(folder.top_files))]
+        yield from own if top_down else ()
+        for name in folder.top_folders:
+            yield from self.walk(f"{top}/{name}", top_down=top_down)
+        yield from () if top_down else own
+
+    def makedirs(self, path: str, **_: Any) -> None:
+        self._made.add(_place(path).location)
+
+    mkdir = makedirs
+
+    def rmtree(self, path: str) -> None:
+        place = _place(path)
+        self._made = {made for made in self._made if not place.location.holds(made)}
+        if place.is_folder() and not steps.clear(place):
+            raise CheckpointError(f"Cannot remove {place}: it is pinned. Unpin it first.")
+
+    def remove(self, path: str) -> None:
+        _place(path).delete()
+
+    def copy(self, path: str, dst: str, overwrite: bool) -> None:
+        origin, goal = _place(path), _place(dst)
+        if not overwrite and goal.find():
+            raise FileExistsError(f"Cannot copy {origin}: {goal} already exists.")
+        copy_object(origin, origin.stat(), goal)
+
+    def rename(self, path: str, dst: str) -> NoReturn:
+        self._refuse("rename", path)
+
+    replace = rename
+
+    def stat(self, path: str) -> Any:
+        place = _place(path)
+        info = place.find()
+        files = [info] if info else place.walk()
+        if not files and not self.isdir(path):
+            raise place.absence()
+        return stat_utils.StatResult(
+            is_directory=info is None,
+            length=info.size if info else 0,
+            mtime=int(max((each.modified for each in files), default=0)),
+            owner=None,
+            group=None,
+            mode=None,
+        )
+
+    def _refuse(self, verb: str, path: str) -> NoReturn:
+        raise CheckpointError(
+            f"Cannot {verb} {path}: a bucket cannot do that in one step. Write the file in its "
+            "place, and give each manager of this folder `manager_options`."
+        )
+
+
+def _place(path: str) -> Place:
+    return runs.place_of(path).tuned(progress=None)
+
+
+def _is_ours(path: Any) -> bool:
+    return is_bucket_url(path) and runs.of(os.fspath(path)) is not None
+
+
+@functools.cache
+def patch() -> None:
+    backend, stock_backend = _Backend(), gpath._GPath._backend.fget
+    gpath._GPath._backend = property(
+        lambda path: backend if _is_ours(path) else stock_backend(path)
+    )
+    # epath takes a copy or rename to whichever of the two sides is not a local disk.
+    gpath._GCS_BACKENDS |= {backend}
+    # This probe makes clients of its own, with default credentials. Our requests need no answer.
+    probe = gcs_utils.is_hierarchical_namespace_enabled
+    gcs_utils.is_hierarchical_namespace_enabled = lambda path: not _is_ours(path) and probe(path)

@@ -1,0 +1,73 @@
+"""Pytrees, by the names and kinds that Orbax's `_METADATA` gives their leaves."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+
+Key = tuple[str, int]
+"""A name, and whether it is an index or a key."""
+Path = tuple[Key, ...]
+
+INDEX, NAME = 1, 2
+JAX, NUMPY, SCALAR, STRING = "jax.Array", "np.ndarray", "scalar", "string"
+EMPTY: dict[str, type] = {
+    "None": type(None),
+    "NamedTuple": type(None),
+    "Dict": dict,
+    "List": list,
+    "Tuple": tuple,
+}
+
+SHARDINGS, STRINGS, ARRAYS = "_sharding", "_strings.json", "array_metadatas/"
+KEY_IMPL = "random_key_impl"
+
+
+def flatten(tree: Any, *, with_empty: bool) -> tuple[list[tuple[Path, Any]], Any]:
+    is_leaf = _is_empty if with_empty else None
+    leaves, structure = jax.tree_util.tree_flatten_with_path(tree, is_leaf=is_leaf)
+    return [(tuple(map(_key, path)), leaf) for path, leaf in leaves], structure
+
+
+def empty_kind(value: Any) -> str | None:
+    if not _is_empty(value):
+        return None
+    if isinstance(value, Mapping | list):
+        return "List" if isinstance(value, list) else "Dict"
+    return "Tuple" if type(value) is tuple else "None"
+
+
+def names(path: Path) -> tuple[str, ...]:
+    return tuple(name for name, _ in path)
+
+
+def is_key(value: Any) -> bool:
+    dtype = getattr(value, "dtype", None)
+    return dtype is not None and bool(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key))
+
+
+def nested(leaves: Iterable[tuple[Path, Any]]) -> Any:
+    """Dicts and lists with these leaves."""
+    children: dict[Key, list[tuple[Path, Any]]] = {}
+    for path, value in leaves:
+        if not path:
+            return value
+        children.setdefault(path[0], []).append((path[1:], value))
+    if children and all(kind == INDEX and name.isdigit() for name, kind in children):
+        return [nested(children[key]) for key in sorted(children, key=lambda key: int(key[0]))]
+    return {name: nested(below) for (name, _), below in children.items()}
+
+
+def _is_empty(value: Any) -> bool:
+    if jax.tree_util.all_leaves([value]):
+        return False
+    below = jax.tree_util.tree_leaves(value, is_leaf=lambda child: child is not value)
+    return not below
+
+
+def _key(key: Any) -> Key:
+    if isinstance(key, jax.tree_util.SequenceKey):
+        return str(key.idx), INDEX
+    if isinstance(key, jax.tree_util.GetAttrKey):
+        return key.name, NAME
+    return str(key.key), INDEX if isinstance(key, jax.tree_util.FlattenedIndexKey) else NAME
