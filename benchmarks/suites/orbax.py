@@ -4,6 +4,7 @@ import importlib
 import os
 import tempfile
 import zlib
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -141,10 +142,16 @@ def _set_up(ours: bool, store: str, url: str) -> tuple[Any, ...]:
             CloudSave,
             CloudRestore,
         )
-    # Its probe of the bucket's kind cannot be aimed at a local server. The answer is an ordinary one.
+    # Its probe of the bucket's kind cannot be aimed at a local server, so it is given the answer.
     probes = importlib.import_module("orbax.checkpoint._src.path.gcs_utils")
     probes._get_bucket_info = lambda bucket: probes._BucketInfo()
-    return jax, ocp.CheckpointManager(url), ocp.args.StandardSave, ocp.args.StandardRestore
+    # By default a bucket gets a few large files, each over one connection.
+    tuning = {"ocdbt_target_data_file_size": 8 << 20} if store == "gcs" else {}
+
+    def restoring(like: Any) -> Any:
+        return ocp.args.PyTreeRestore(like, ocp.checkpoint_utils.construct_restore_args(like))
+
+    return jax, ocp.CheckpointManager(url), partial(ocp.args.PyTreeSave, **tuning), restoring
 
 
 def _shapes(size: int) -> dict[str, tuple[int, ...]]:

@@ -23,7 +23,7 @@ T = TypeVar("T")
 BATCH = 96 * MIB
 """How much is decoded on the host at a time, unless one tile or tensor is larger."""
 
-_TILE_BATCH = 64 * MIB
+_TILE_BATCH = 48 * MIB
 _SLACK = 64 << 10
 
 
@@ -151,7 +151,7 @@ def _assemble(stored: dict[str, Stored], loader: Loader) -> dict[str, memoryview
 
 
 def _decode_batch(work: list[tuple[Array, Tile]], loader: Loader) -> None:
-    raws = [buffers.allocate(tile.extent.size if tile.extent else 0) for _, tile in work]
+    raws = buffers.allocate_several([tile.extent.size if tile.extent else 0 for _, tile in work])
     pairs = zip(work, raws, strict=True)
     fetching.read(loader, [(tile.extent, raw) for (_, tile), raw in pairs if tile.extent])
 

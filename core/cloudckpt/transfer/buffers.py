@@ -1,6 +1,8 @@
 """Raw memory: allocating it cheaply, and copying it without the GIL."""
 
+import itertools
 import mmap
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,13 @@ def allocate(size: int, *, scratch: bool = True) -> memoryview:
     if scratch:
         libc.hide_from_children(address(view), size)
     return view
+
+
+def allocate_several(sizes: Sequence[int]) -> list[memoryview]:
+    """In one piece, which is cheaper to touch and does not fragment the heap."""
+    starts = [0, *itertools.accumulate(-(-size // 64) * 64 for size in sizes)]
+    whole = allocate(starts[-1])
+    return [whole[start : start + size] for start, size in zip(starts, sizes, strict=False)]
 
 
 def as_bytes(data: Any) -> memoryview:
