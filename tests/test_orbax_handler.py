@@ -260,3 +260,21 @@ def test_a_step_names_the_stock_handler(tmp_path):
     save(manager(tmp_path), 1)
     handlers = json.loads((tmp_path / "1/_CHECKPOINT_METADATA").read_text())["item_handlers"]
     assert handlers == {"default": ocp.StandardCheckpointHandler.typestr()}
+
+
+def test_memory_kinds_and_kinds_of_keys_follow_the_target(tmp_path):
+    key = jax.random.key(3, impl="unsafe_rbg")
+    array = jax.device_put(noise(4, 4), sharding("a").with_memory_kind("pinned_host"))
+    save(ours := manager(tmp_path), 1, tree={"a": array, "k": jax.random.key_data(key)})
+    restored = ours.restore(1, args=co.CloudRestore({"a": array, "k": key}))
+    assert restored["a"].sharding == array.sharding
+    assert summary(restored) == summary({"a": array, "k": key})
+
+
+@pytest.mark.parametrize("file", ["_strings.json", "array_metadatas/process_0"])
+def test_damage_to_strings_and_kinds_of_keys_is_found_on_a_disk(tmp_path, file):
+    save(ours := manager(tmp_path), 1, tree={"s": "fry", "k": jax.random.key(0)})
+    path = tmp_path / "1/default" / file
+    path.write_text(path.read_text().replace("fry", "fly"))
+    with pytest.raises(CorruptCheckpointError, match="has changed"):
+        ours.restore(1)

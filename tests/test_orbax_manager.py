@@ -11,6 +11,8 @@ import pytest
 
 import cloudckpt
 from cloudckpt import CheckpointError, CorruptCheckpointError, Options
+from cloudckpt.transfer import ledger
+from cloudckpt.transfer.place import Place
 from tests.orbax_kit import SMALL, co, manager, ocp, save, steps_in, writes
 from tests.servers.proxy import Status, always
 from tests.servers.steps import at
@@ -318,3 +320,68 @@ def test_other_bad_input(make_folder, tmp_path, monkeypatch):
 
 def test_a_manager_without_our_options_is_untouched(tmp_path):
     assert type(ocp.CheckpointManager(tmp_path)) is ocp.CheckpointManager
+
+
+def test_items_can_share_a_handler(folder):
+    handler = co.CloudCheckpointHandler()
+    options = co.manager_options(folder.root, max_to_keep=1)
+    ours = ocp.CheckpointManager(
+        folder.root, item_handlers=dict.fromkeys("ab", handler), options=options
+    )
+    for step in (1, 2):
+        a, b = co.CloudSave({"x": step}, pin=step == 1), co.CloudSave({"y": -step})
+        ours.save(step, args=ocp.args.Composite(a=a, b=b))
+    both = ocp.args.Composite(a=co.CloudRestore(), b=co.CloudRestore())
+    assert dict(ours.restore(1, args=both)) == {"a": {"x": 1}, "b": {"y": -1}}
+    ours.close()
+    assert steps_in(folder) == ["1", "2"]
+
+
+def test_pin_when_holds_beside_a_second_manager_and_a_second_policy(folder):
+    policy = policies.AnyPreservationPolicy([policies.LatestN(1), co.PinnedSteps(folder.root)])
+    ours = manager(folder.root, pin_when=lambda step, _: step == 1, preservation_policy=policy)
+    manager(folder.root, read_only=True)
+    save(ours, 1, 2, 3)
+    assert steps_in(folder) == ["1", "3"]
+
+
+def test_a_whole_pinned_step_without_its_marker_outlasts_a_failed_save_over_it(bucket):
+    save(manager(bucket.root), 1, pin=True)
+    Place.of(bucket.url("1/commit_success.txt"), None).delete()
+    ours = manager(bucket.root, max_to_keep=1)
+    with pytest.raises(TypeError):
+        ours.save(1, args=co.CloudSave({"x": object()}))
+    (kept,) = (name for name in steps_in(bucket) if name != "1")
+    assert cloudckpt.is_pinned(bucket.url(kept))
+    assert list(cloudckpt.load_arrays(bucket.url(f"{kept}/default"))["w"]) == list(SMALL["w"])
+    deadline = time.monotonic() + PATIENCE
+    while "1/PINNED" not in bucket.names():  # Orbax makes the step's folder in the background.
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    save(ours, 1, 2, 3)
+    assert manager(bucket.root).all_steps() == [1, 3]
+
+
+def test_a_pin_on_a_temporary_name_carries_over(tmp_path):
+    (debris := tmp_path / "1.orbax-checkpoint-tmp").mkdir()
+    (debris / "PINNED").write_text("keep")
+    save(manager(tmp_path, max_to_keep=1), 1, 2)
+    assert sorted(os.listdir(tmp_path)) == ["1", "2"]
+    assert (tmp_path / "1/PINNED").read_text() == "keep"
+
+
+def test_a_cancelled_save_is_no_failure(folder):
+    ours = manager(folder.root, max_to_keep=1)
+    save(ours, 1)
+    ours.save(2, args=co.CloudSave({str(n): np.ones(100_000) for n in range(50)}))
+    ours.cancel()
+    save(ours, 3)
+    ours.close()
+    assert manager(folder.root).all_steps() == [3]
+    assert not ledger._ledger.get().unseen
+
+
+def test_stock_restores_are_refused_where_they_cannot_work(make_folder):
+    save(ours := manager(make_folder("moto").root), 1)
+    with pytest.raises(ValueError, match="CloudRestore"):
+        ours.restore(1, args=ocp.args.StandardRestore(SMALL))

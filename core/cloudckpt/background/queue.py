@@ -5,6 +5,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import Any
 
 from cloudckpt.background import sigterm
 from cloudckpt.location import Location
@@ -13,12 +14,12 @@ from cloudckpt.transfer import ledger, pending
 log = logging.getLogger("cloudckpt")
 
 
-class Outcome(Future[None]):
+class Outcome(Future[Any]):
     """A future whose failure counts as unseen until somebody asks for it."""
 
-    def result(self, timeout: float | None = None) -> None:
+    def result(self, timeout: float | None = None) -> Any:
         self.exception(timeout)
-        super().result()
+        return super().result()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
@@ -54,7 +55,7 @@ class Queue:
         self._jobs: list[Job] = []
         ledger.open_books()
 
-    def submit(self, location: Location, work: Callable[[], None], *, creates: bool) -> Job:
+    def submit(self, location: Location, work: Callable[[], object], *, creates: bool) -> Job:
         job, todo = Job(location, creates), [work]
         earlier = self.unfinished()
         admitted = threading.Event()
@@ -105,7 +106,7 @@ class Queue:
 
 
 def _run(
-    job: Job, todo: list[Callable[[], None]], earlier: list[Job], admitted: threading.Event
+    job: Job, todo: list[Callable[[], object]], earlier: list[Job], admitted: threading.Event
 ) -> None:
     admitted.wait()
     token = pending.making.set(job.change)
@@ -113,7 +114,7 @@ def _run(
         while earlier:
             earlier.pop().wait()
         pending.wait(job.change.location)
-        todo.pop()()
+        result = todo.pop()()
     except BaseException as error:
         traceback.clear_frames(error.__traceback__)  # They would keep the snapshot alive.
         job.error = error
@@ -122,6 +123,6 @@ def _run(
     pending.making.reset(token)
     job.change.end()
     if job.error is None:
-        job.outcome.set_result(None)
+        job.outcome.set_result(result)
     else:
         job.outcome.set_exception(job.error)

@@ -1,5 +1,6 @@
 """Saves and removals in order, for any framework: one snapshot, one queue, no lost errors."""
 
+import concurrent.futures
 import contextlib
 import logging
 import threading
@@ -36,6 +37,32 @@ class Payload:
     padding: int = 0
     """About how much of the file is alignment, which takes no memory."""
 
+    def writer(self, place: Place) -> Callable[[Sequence[Block]], int]:
+        """Gives the size of what it has saved. It holds none of the blocks."""
+        write, size = self.write, sum(map(len, self.blocks)) + self.other_bytes + self.padding
+
+        def send(blocks: Sequence[Block]) -> int:
+            with Upload(place, size, sparing_pins) as upload:
+                write(upload, blocks)
+            return upload.size
+
+        return send
+
+
+@dataclass(frozen=True)
+class FolderPayload:
+    """A state that is saved as several files, by a function that also commits them."""
+
+    blocks: Sequence[Block]
+    write: Callable[[Sequence[Block]], int]
+    other_bytes: int = 0
+
+    def writer(self, place: Place) -> Callable[[Sequence[Block]], int]:
+        return self.write
+
+
+Capture = Callable[[], Payload | FolderPayload]
+
 
 @dataclass(frozen=True)
 class SaveStats:
@@ -54,25 +81,19 @@ Done = Callable[[SaveStats], object] | None
 class _Save:
     """One save, from the call until it is durable."""
 
-    def __init__(self, place: Place, capture: Callable[[], Payload], done: Done = None) -> None:
+    def __init__(self, place: Place, capture: Capture, done: Done = None) -> None:
         self.place, self._done = place, done
         self.started = time.perf_counter()
         self.stall: float | None = None
         self.failed = True
         payload = capture()
-        self.blocks, self.other_bytes, self.write = (
-            payload.blocks,
-            payload.other_bytes,
-            payload.write,
-        )
-        self.padding = payload.padding
+        self.blocks, self.other_bytes = payload.blocks, payload.other_bytes
+        self.write = payload.writer(place)
         self.block_bytes = sum(map(len, self.blocks))
 
     def run(self) -> SaveStats:
         try:
-            size = self.block_bytes + self.other_bytes + self.padding
-            with Upload(self.place, size, sparing_pins) as upload:
-                self.write(upload, self.blocks)
+            size = self.write(self.blocks)
         finally:
             self.blocks = ()
             del self.write
@@ -80,8 +101,8 @@ class _Save:
         durable = time.perf_counter() - self.started
         stall = durable if self.stall is None else self.stall
         message = "Saved %s: %.1f MB, training stalled %.3f s, durable after %.2f s"
-        log.info(message, self.place, upload.size / 1e6, stall, durable)
-        stats = SaveStats(str(self.place), upload.size, stall, durable)
+        log.info(message, self.place, size / 1e6, stall, durable)
+        stats = SaveStats(str(self.place), size, stall, durable)
         if self._done is not None:
             self._done(stats)
         return stats
@@ -97,10 +118,11 @@ class Saver:
         self._queue = Queue()
         self._snapshot = Snapshot()
         self._readers: list[Job] = []
+        self._borrowers: list[concurrent.futures.Future[object]] = []
         self._latest: _Save | None = None
         self._said: set[str] = set()
 
-    def save_now(self, place: Place, capture: Callable[[], Payload], done: Done = None) -> None:
+    def save_now(self, place: Place, capture: Capture, done: Done = None) -> None:
         """Save from the live state. It may be the last chance, so earlier failures come after."""
         with self._saving(place):
             self._latest = save = _Save(place, capture, done)
@@ -110,7 +132,7 @@ class Saver:
     def save_later(
         self,
         place: Place,
-        capture: Callable[[], Payload],
+        capture: Capture,
         around: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
         done: Done = None,
         *,
@@ -148,6 +170,28 @@ class Saver:
             self._readers.append(job)
             return job.outcome
 
+    def stage(self, place: Place, blocks: Sequence[Block]) -> list[memoryview] | None:
+        """For a framework that copies in one call and saves in another. None if memory is short."""
+        with self._lock:
+            self._readers = [job for job in self._readers if not job.ended]
+            self._wait_for_snapshot()
+            concurrent.futures.wait(self._borrowers)
+            self._borrowers.clear()
+            copies = self._snapshot.take(blocks)
+            if copies is None:
+                self._warn_of_memory(place, sum(map(len, blocks)))
+            return copies
+
+    def lend(self, future: concurrent.futures.Future[object]) -> None:
+        """Leave what was staged as it is until the future is done."""
+        self._borrowers.append(future)
+
+    def run_later(self, location: Location, work: Callable[[], object]) -> Outcome:
+        with self._lock:
+            self._raise_failure()
+            self._readers.append(job := self._queue.submit(location, work, creates=True))
+            return job.outcome
+
     def after_save(
         self, location: Location, work: Callable[[], None], *, creates: bool, background: bool
     ) -> None:
@@ -183,8 +227,10 @@ class Saver:
         with self._lock:
             self._queue.raise_failure()
 
-    def release(self) -> None:
+    def release(self, *, wait: bool = False) -> None:
         """Give the snapshot's memory back, once any save that reads it has ended."""
+        if wait:
+            self._queue.drain()
         with self._lock:
             self._snapshot.release()
 
@@ -228,19 +274,22 @@ class Saver:
             job.wait()
 
     def _save_without_snapshot(self, save: _Save) -> Outcome:
-        if self._first_time("no memory"):
-            warnings.warn(
-                f"A snapshot of {save.block_bytes / 1e6:,.0f} MB does not fit in the free memory, "
-                f"so training waits while {save.place} is saved. Give the job more memory to "
-                "save in the background.",
-                RuntimeWarning,
-                stacklevel=4,
-            )
+        self._warn_of_memory(save.place, save.block_bytes)
         outcome = Outcome()
         with self._failing_into(outcome):
             self._run_here(save)
             outcome.set_result(None)
         return outcome
+
+    def _warn_of_memory(self, place: Place, size: int) -> None:
+        if self._first_time("no memory"):
+            warnings.warn(
+                f"A snapshot of {size / 1e6:,.0f} MB does not fit in the free memory, "
+                f"so training waits while {place} is saved. Give the job more memory to "
+                "save in the background.",
+                RuntimeWarning,
+                stacklevel=5,
+            )
 
     @contextlib.contextmanager
     def _failing_into(self, outcome: Outcome) -> Iterator[None]:

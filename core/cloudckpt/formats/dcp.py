@@ -1,6 +1,7 @@
 """PyTorch Distributed Checkpoint: each rank's files, and the `.metadata` that commits them."""
 
 import functools
+import hashlib
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,23 @@ from cloudckpt.formats.pickles import Machine, Node
 
 METADATA = re.compile(r"(__\d+)?\.metadata")
 DATA = re.compile(r"__\d+_.*\.distcp", re.DOTALL)
+COMMIT = ".metadata"
+META = "meta.pt"
+"""Where Lightning keeps whatever is not sharded."""
+SUMS = "cloudckpt_sums"
+# Our writer appends these to a save's id.
+NEEDS_META, NEEDS_RANKS = "+needs-meta.pt", "+ranks="
+
+_SPARE = re.compile(r"meta\.pt\.of-[0-9a-f]{16}")
+
+
+def spare_name(metadata: bytes) -> str:
+    """Where the `meta.pt` for this `.metadata` lies while one save replaces another."""
+    return f"{META}.of-{hashlib.sha256(metadata).hexdigest()[:16]}"
+
+
+def is_part(name: str) -> bool:
+    return name == META or any(kind.fullmatch(name) for kind in (DATA, METADATA, _SPARE))
 
 
 @dataclass(frozen=True)
@@ -49,9 +67,20 @@ class Dcp(Checkpoint):
             info = self.folder.files.get(item.file)
             if info is None or info.size < item.start + item.size:
                 raise Malformed(f"{item.file!r} is {'missing' if info is None else 'cut short'}")
+        with parsing(".metadata"):
+            about = self._metadata[0].attribute("storage_meta")
+            save_id = str(about.attribute("save_id")) if isinstance(about, Node) else ""
+        if NEEDS_META in save_id and META not in self.folder.top_files:
+            spare = any(map(_SPARE.fullmatch, self.folder.top_files))
+            cure = (
+                " (a save was cut short; CloudCheckpointIO still resumes from it)" if spare else ""
+            )
+            raise Malformed(f"{META!r} is missing{cure}")
         if ".metadata" not in self.folder.top_files:
             # Without collectives each rank commits by itself, so one may not have.
             ranks = {name.split("_")[2] for name in self.folder.files if DATA.fullmatch(name)}
+            if count := re.search(re.escape(NEEDS_RANKS) + r"(\d{1,6})", save_id):
+                ranks.update(map(str, range(int(count[1]))))
             for rank in sorted(ranks):
                 self.folder.open(f"__{rank}.metadata")
 
@@ -70,12 +99,16 @@ class Dcp(Checkpoint):
                 items.append(item)
         for item, members in zip(items, self.folder.each(self._members, items), strict=True):
             yield from ((item.file, check) for check in zips.checks(members, item.start))
+        if META in self.folder.top_files and self.folder.open(META).read(0, 4) == zips.MAGIC:
+            with self.folder.blaming(META):
+                members = zips.members(self.folder.open(META))
+            yield from ((META, check) for check in zips.checks(members))
 
     def commit_files(self) -> Sequence[str]:
         return sorted(filter(METADATA.fullmatch, self.folder.top_files))
 
     def owns(self, name: str) -> bool:
-        return bool(DATA.fullmatch(name) or METADATA.fullmatch(name))
+        return is_part(name)
 
     @functools.cached_property
     def items(self) -> list[Item]:

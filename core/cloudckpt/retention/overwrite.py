@@ -2,11 +2,12 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from datetime import UTC, datetime
 
 from cloudckpt.errors import CheckpointError
-from cloudckpt.formats import names
+from cloudckpt.formats import dcp, names
+from cloudckpt.formats.folder import Folder
 from cloudckpt.options import MIB
 from cloudckpt.retention import markers
 from cloudckpt.stores import local
@@ -14,6 +15,7 @@ from cloudckpt.stores.base import ObjectInfo
 from cloudckpt.transfer.copying import copy_object
 from cloudckpt.transfer.place import Place
 from cloudckpt.transfer.source import open_source
+from cloudckpt.transfer.tasks import parallel
 
 log = logging.getLogger("cloudckpt")
 
@@ -34,15 +36,50 @@ def sparing_pins(place: Place, in_parts: bool = True) -> Iterator[None]:
         _keep(place, old, open_source(pin, marker).read(0, MIB))
     yield
     if old:
-        try:
-            pin.delete()
-        except (CheckpointError, OSError) as error:
-            log.warning("%s The new file stays pinned as well.", error)
+        _unpin(pin)
 
 
 def sparing_pins_if_large(place: Place, in_parts: bool) -> contextlib.AbstractContextManager[None]:
     """For plain streams, where a small object has to take one request."""
     return sparing_pins(place) if in_parts else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def sparing_folder_pin(folder: Folder, old: Collection[str]) -> Iterator[None]:
+    """Like `sparing_pins`, around the commit that replaces a folder's `old` files."""
+    place = folder.place.tuned(progress=None)
+    pin = place.at(place.location.prefix + names.PIN)
+    commits = [name for name in old if dcp.METADATA.fullmatch(name)]
+    marker = _look(pin) if commits else None
+    if marker:
+        keep_folder(folder, old, commits, open_source(pin, marker).read(0, MIB))
+    yield
+    if marker:
+        _unpin(pin)
+
+
+def keep_folder(
+    folder: Folder, files: Collection[str], commits: Collection[str], note: bytes
+) -> None:
+    """Copy the files to a pinned folder with a new name. `commits` go last."""
+    place = folder.place.tuned(progress=None)
+    kept = _kept_place(place, folder.files[min(commits)])
+
+    def keep(name: str) -> None:
+        origin, goal = (each.at(each.location.prefix + name) for each in (place, kept))
+        _duplicate(origin, origin.stat(), goal)
+
+    markers.write(kept.at(kept.location.prefix + names.PIN), note)
+    parallel(keep, set(files) - {names.PIN, *commits}, place.options.concurrency)
+    parallel(keep, commits, place.options.concurrency)
+    log.warning("%s is pinned, so its files and their pin are kept as %s.", place, kept)
+
+
+def _unpin(pin: Place) -> None:
+    try:
+        pin.delete()
+    except (CheckpointError, OSError) as error:
+        log.warning("%s The new checkpoint stays pinned as well.", error)
 
 
 def _look(pin: Place) -> ObjectInfo | None:
@@ -59,12 +96,20 @@ def _look(pin: Place) -> ObjectInfo | None:
 
 
 def _keep(place: Place, old: ObjectInfo, note: bytes) -> None:
+    kept = _kept_place(place, old)
+    # Pinned from its first moment.
+    markers.write(kept.at(kept.key + names.PIN_SUFFIX), note)
+    _duplicate(place, old, kept)
+    log.warning("%s is pinned, so its bytes and their pin are kept as %s.", place, kept)
+
+
+def _kept_place(place: Place, old: ObjectInfo) -> Place:
     """The name follows from the version, so a save that is tried again makes no second copy."""
     location, stamp = place.location, datetime.fromtimestamp(old.modified, UTC)
     name = names.kept_name(location.name, stamp, markers.fingerprint(old))
-    kept = place.at(location.parent.key + name)
-    # Pinned from its first moment.
-    markers.write(kept.at(kept.key + names.PIN_SUFFIX), note)
-    if kept.find() is None and not (location.is_local and local.hard_link(old.key, kept.key)):
+    return place.at(location.parent.key + name)
+
+
+def _duplicate(place: Place, old: ObjectInfo, kept: Place) -> None:
+    if kept.find() is None and not (place.location.is_local and local.hard_link(old.key, kept.key)):
         copy_object(place, old, kept)
-    log.warning("%s is pinned, so its bytes and their pin are kept as %s.", place, kept)

@@ -12,10 +12,11 @@ from cloudckpt.formats import inspection, names, orbax
 from cloudckpt.formats.base import Malformed
 from cloudckpt.formats.data import read_json
 from cloudckpt.formats.folder import Folder
-from cloudckpt.retention import markers, removal
+from cloudckpt.options import MIB
+from cloudckpt.retention import markers, overwrite, removal
 from cloudckpt.retention.markers import Subject
 from cloudckpt.transfer.place import Place
-from cloudckpt.transfer.source import on_one_version
+from cloudckpt.transfer.source import on_one_version, open_source
 from cloudckpt.transfer.tasks import parallel
 
 log = logging.getLogger("cloudckpt")
@@ -100,6 +101,20 @@ def pinned(steps: list[Place]) -> list[bool]:
 def clear(step: Place) -> bool:
     """Remove what a save has left, whatever state it is in. False if it is pinned."""
     return removal.carry_out(Subject(step, None), (orbax.COMMIT,))
+
+
+def take_pin(step: Place, found: State) -> bytes | None:
+    """Take the pin off an unfinished step, and give its note. A whole step is first kept aside."""
+    pin = pin_of(step)
+    if (info := pin.find()) is None:
+        return None
+    note = open_source(pin, info).read(0, MIB)
+    if found is State.UNCOMMITTED:
+        folder = Folder(step)
+        commits = [name for name in folder.files if name.endswith(orbax.COMMIT)]
+        overwrite.keep_folder(folder, folder.files, commits, note)
+    pin.delete()
+    return note
 
 
 def sweep(root: Place, is_step: Callable[[str], bool]) -> None:

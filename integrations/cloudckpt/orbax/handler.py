@@ -6,8 +6,11 @@ from typing import Any
 
 import orbax.checkpoint as ocp
 
+from cloudckpt.background.queue import Outcome
 from cloudckpt.background.saver import Saver
+from cloudckpt.errors import CheckpointError
 from cloudckpt.formats import orbax
+from cloudckpt.location import Location
 from cloudckpt.options import Options
 from cloudckpt.orbax import internals, restoring, runs
 from cloudckpt.orbax.saving import Plan
@@ -32,14 +35,15 @@ class CloudCheckpointHandler(ocp.AsyncCheckpointHandler):  # type: ignore[misc]
     ) -> None:
         self._options, self._processes = options, multiprocessing_options
         self._saver = PerProcess(functools.partial(Saver, chained=False))
-        self._unfinished: tuple[Plan, bool] | None = None
+        self._unfinished: dict[Location, tuple[Plan, bool]] = {}
         # What a step records, and so what Orbax restores it with where we are not installed.
         self.typestr = ocp.StandardCheckpointHandler.typestr
 
     async def async_save(self, directory: Any, args: "CloudSave") -> list[Any]:
         """Returns once the arrays are copied, so that they may be changed or donated."""
         plan, ready = self._plan(directory, args), internals.folders_made()
-        return [self._saver.get().save_later(plan.data_file, lambda: plan.payload(ready.result))]
+        outcome = self._saver.get().save_later(plan.data_file, lambda: plan.payload(ready.result))
+        return [_Writing(plan, outcome)]
 
     def save(self, directory: Any, args: "CloudSave") -> None:
         plan = self._plan(directory, args)
@@ -47,12 +51,15 @@ class CloudCheckpointHandler(ocp.AsyncCheckpointHandler):  # type: ignore[misc]
 
     def finalize(self, directory: Any) -> None:
         """Called in one process, once all have written their shards."""
-        if self._unfinished is None:
-            return
-        (plan, pin), self._unfinished = self._unfinished, None
+        item = runs.place_of(directory, self._options)
+        if item.location not in self._unfinished:
+            raise CheckpointError(
+                f"Cannot commit {item}: this process did not lead its save. Give the handler the "
+                "same `multiprocessing_options` as the checkpointer."
+            )
+        plan, pin = self._unfinished.pop(item.location)
         plan.commit()
         if pin:
-            item = runs.place_of(directory, self._options)
             parent = item.at(item.location.parent.key.rstrip("/"))
             is_item = parent.at(parent.location.prefix + orbax.STEP_METADATA).find()
             markers.write(steps.pin_of(parent if is_item else item), b"1")
@@ -80,8 +87,26 @@ class CloudCheckpointHandler(ocp.AsyncCheckpointHandler):  # type: ignore[misc]
         processes = self._processes or (
             run.processes if run else ocp.options.MultiprocessingOptions()
         )
-        self._unfinished = Plan(place, args.item, processes), args.pin
-        return self._unfinished[0]
+        plan = Plan(place, args.item, processes)
+        if plan.leads:
+            self._unfinished[place.location] = plan, args.pin
+        return plan
+
+
+@dataclasses.dataclass
+class _Writing:
+    """The future that Orbax waits for."""
+
+    plan: Plan
+    outcome: Outcome
+
+    def result(self, timeout: float | None = None) -> None:
+        self.outcome.result(timeout)
+
+    def cancel(self) -> None:
+        """Orbax removes the step next, so the write has to have ended, however it did."""
+        self.plan.cancelled = True
+        self.outcome.exception()
 
 
 @ocp.args.register_with_handler(CloudCheckpointHandler, for_save=True)

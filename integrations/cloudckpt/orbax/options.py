@@ -66,6 +66,6 @@ def manager_options(
     return dataclasses.replace(
         stock,
         **dict.fromkeys(_RETENTION),
-        preservation_policy=ocp.checkpoint_managers.AnyPreservationPolicy([policy, pins]),
+        preservation_policy=ocp.checkpoint_managers.AnyPreservationPolicy([pins, policy]),
         temporary_path_class=commits.Renamed if renames else commits.InPlace,
     )

@@ -229,7 +229,10 @@ def _value(job: _Job, fetched: list[Any], place: Place) -> Any:
             type(like)(fetched[0].item()) if isinstance(like, int | float | complex) else fetched[0]
         )
     array = _on_devices(job, fetched, getattr(like, "dtype", None) if not is_key else None)
-    return jax.random.wrap_key_data(array, impl=leaf.text) if is_key else array
+    if not is_key:
+        return array
+    impl = leaf.text or jax.random.key_impl(jax.numpy.zeros((), like.dtype))
+    return jax.random.wrap_key_data(array, impl=impl)
 
 
 def _on_devices(job: _Job, fetched: list[Any], dtype: Any) -> Any:
@@ -247,7 +250,9 @@ def _on_devices(job: _Job, fetched: list[Any], dtype: Any) -> Any:
         handed.add(shard)
         return view.copy() if is_repeat and jax.default_backend() == "cpu" else view
 
-    shards = jax.device_put([part(box) for box in job.shards.values()], list(job.shards))
+    kind = job.sharding.memory_kind
+    goals = [jax.sharding.SingleDeviceSharding(device, memory_kind=kind) for device in job.shards]
+    shards = jax.device_put([part(box) for box in job.shards.values()], goals)
     if not shards:
         make = functools.partial(jax.make_array_from_single_device_arrays, info.shape, job.sharding)
         return make([], dtype=dtype or layout.numpy_dtype(info.dtype))

@@ -1,7 +1,7 @@
 """The folders that `manager_options` was called for. Orbax hands its parts nothing but paths."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from cloudckpt.location import Location, Url, parse
@@ -14,10 +14,17 @@ class Run:
     root: Place
     processes: Any
     """Orbax's `MultiprocessingOptions`."""
-    notes: dict[str, bytes] = field(default_factory=dict)
-    """By a step's name, the note of the pin that it is to be committed with."""
 
 
+@dataclass(frozen=True)
+class Pin:
+    note: bytes
+    inherited: bool
+    """It was on what an earlier attempt left, and has to outlast this one's failure too."""
+
+
+pins_to_write: dict[Location, Pin] = {}
+"""By a step's final place, until it is committed."""
 _runs: dict[Location, Run] = {}
 
 

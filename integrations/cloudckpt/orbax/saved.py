@@ -63,6 +63,11 @@ class Saved:
             self.metadata = texts[0]
             self.leaves = _leaves(*texts)
         values = item.values
+        recorded = values.get(trees.TEXTS_SUM)
+        if recorded and recorded.inline != trees.sum_of_texts(
+            (x.name, x.text) for x in self.leaves
+        ):
+            raise Malformed(f"{trees.STRINGS!r} or {trees.ARRAYS!r} has changed or is missing")
         dense = bool(self.metadata.get("store_array_data_equal_to_fill_value"))
 
         def describe(leaf: Leaf) -> None:

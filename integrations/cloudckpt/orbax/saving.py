@@ -54,6 +54,7 @@ class Plan:
         self._place = place
         self._own = int(ocp.multihost.process_index())
         self._primary = self._own if processes.primary_host is None else processes.primary_host
+        self.leads, self.cancelled = self._own == self._primary, False
         self._alone = len(processes.active_processes or range(jax.process_count())) == 1
         self._loads: collections.Counter[int] = collections.Counter()
         self._blocks: list[Block] = []
@@ -81,9 +82,11 @@ class Plan:
         def write(upload: Upload, copies: Sequence[Block]) -> None:
             ready()
             with Tasks(1) as beside:
-                if self._own == self._primary:
+                if self.leads:
                     beside.submit(self._write_index)
                 for grid, block in zip(self._grids, copies, strict=True):
+                    if self.cancelled:
+                        raise CheckpointError(f"The save of {self._place} was cancelled.")
                     grid.write(upload, on_host(block))
 
         return Payload(blocks, 0, write, self._loads[self._own] - sum(map(len, blocks)))
@@ -160,10 +163,11 @@ class Plan:
                 for key in grid.keys(origin):
                     values[f"{name}/{key}"] = Value(_data_name(writer), ends[writer], size)
                     ends[writer] += size
+        described = _describe(self._leaves)
+        texts = {name: json.dumps(content).encode() for name, content in described.items()}
+        texts_sum = trees.sum_of_texts((leaf.name, leaf.text) for leaf in self._leaves)
+        values[trees.TEXTS_SUM] = Value(None, 0, len(texts_sum), texts_sum)
         nodes, self._manifest = ocdbt_writing.index(values)
-        texts = {
-            name: json.dumps(content).encode() for name, content in _describe(self._leaves).items()
-        }
         files = {ocdbt_writing.NODES: nodes, **texts}
         parallel(lambda name: markers.write(self._file(name), files[name]), files, len(files))
 

@@ -1,5 +1,7 @@
 """Pytrees, by the names and kinds that Orbax's `_METADATA` gives their leaves."""
 
+import hashlib
+import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -20,6 +22,8 @@ EMPTY: dict[str, type] = {
 }
 
 SHARDINGS, STRINGS, ARRAYS = "_sharding", "_strings.json", "array_metadatas/"
+TEXTS_SUM = ".cloudckpt-texts"
+"""A key of the index. Strings and the kinds of PRNG keys lie in JSON files, with no checksum."""
 KEY_IMPL = "random_key_impl"
 
 
@@ -71,3 +75,8 @@ def _key(key: Any) -> Key:
     if isinstance(key, jax.tree_util.GetAttrKey):
         return key.name, NAME
     return str(key.key), INDEX if isinstance(key, jax.tree_util.FlattenedIndexKey) else NAME
+
+
+def sum_of_texts(texts: Iterable[tuple[str, str | None]]) -> bytes:
+    by_name = {name: text for name, text in texts if text is not None}
+    return hashlib.sha256(json.dumps(by_name, sort_keys=True).encode()).digest()

@@ -25,16 +25,24 @@ class _Commit:
             raise atomicity.ValidationError(f"{final_path} is not a finished step.")
 
     async def finalize(self) -> None:
-        run, name = runs.of(self._final_path), self._final_path.name
-        if run and self._checkpoint_metadata_store and name in run.notes:
-            markers.write(steps.pin_of(runs.place_of(self._tmp_path)), run.notes[name])
+        self._write_pin(inherited_only=False)
         await super().finalize()  # type: ignore[misc]
-        if (final := runs.place_of(self._final_path)).location.is_local:
+        final = runs.place_of(self._final_path)
+        runs.pins_to_write.pop(final.location, None)
+        if final.location.is_local:
             local.sync_top(final.key)  # Orbax syncs nothing, and an older step may go next.
+
+    def _write_pin(self, *, inherited_only: bool) -> None:
+        pin = runs.pins_to_write.get(runs.place_of(self._final_path).location)
+        if pin and (pin.inherited or not inherited_only):
+            markers.write(steps.pin_of(runs.place_of(self._tmp_path)), pin.note)
 
 
 class Renamed(_Commit, atomicity.AtomicRenameTemporaryPath):  # type: ignore[misc]
-    pass
+    async def create(self) -> Any:
+        path = await super().create()
+        self._write_pin(inherited_only=True)
+        return path
 
 
 class InPlace(_Commit, atomicity.CommitFileTemporaryPath):  # type: ignore[misc]
@@ -49,4 +57,5 @@ class InPlace(_Commit, atomicity.CommitFileTemporaryPath):  # type: ignore[misc]
             metadata = {"init_timestamp_nsecs": time.time_ns(), orbax.COMMIT_TIME: None}
             file = place.at(place.location.prefix + orbax.STEP_METADATA)
             markers.write(file, json.dumps(metadata).encode())
+        self._write_pin(inherited_only=True)
         return self._tmp_path

@@ -10,6 +10,7 @@ import copy
 import dataclasses
 import functools
 import logging
+import os
 import re
 import threading
 import warnings
@@ -21,7 +22,6 @@ import orbax.checkpoint as ocp
 
 from cloudckpt.errors import CheckpointError, CorruptCheckpointError
 from cloudckpt.formats import orbax
-from cloudckpt.options import MIB
 from cloudckpt.orbax import pins, runs
 from cloudckpt.orbax.handler import CloudCheckpointHandler, CloudRestore
 from cloudckpt.orbax.pins import PinnedSteps
@@ -30,7 +30,6 @@ from cloudckpt.retention.removal import remove_at
 from cloudckpt.retention.steps import State
 from cloudckpt.transfer import ledger, pending
 from cloudckpt.transfer.place import Place
-from cloudckpt.transfer.source import open_source
 
 log = logging.getLogger("cloudckpt")
 
@@ -38,7 +37,11 @@ _HOOKS = (
     *("_get_write_step_directory", "_get_read_step_directory", "_get_old_steps_to_remove"),
     *("_finalize", "_load_checkpoint_infos", "_wait_until_finished"),
 )
-_TENSORSTORE_ARGS = (ocp.args.StandardSave, ocp.args.PyTreeSave)
+_REPLACEABLE = (State.ABSENT, State.UNFINISHED, State.UNCOMMITTED)
+_TENSORSTORE_ARGS = {
+    "save": (ocp.args.StandardSave, ocp.args.PyTreeSave),
+    "restore": (ocp.args.StandardRestore, ocp.args.PyTreeRestore),
+}
 _TREE_HANDLERS = ("StandardCheckpointHandler", "PyTreeCheckpointHandler")
 
 
@@ -126,7 +129,9 @@ class _Deleter:
 
     def delete(self, step: int) -> None:
         manager = self._manager
-        if manager._is_primary() and not manager._remove(step, place := manager._place_of(step)):
+        place = manager._place_of(step)
+        # A cancelled step is no checkpoint, so its pin is no reason to fail.
+        if manager._is_primary() and not manager._remove(step, place) and steps.is_usable(place):
             raise _PinnedError(f"Cannot remove {place}: it is pinned. Unpin it first.")
 
     def delete_steps(self, _: list[int]) -> None:
@@ -153,7 +158,7 @@ class _Guarded(ocp.CheckpointManager):  # type: ignore[misc]
             dict(zip(("items", "save_kwargs", "metrics", "force", "args"), args, strict=False))
             | kwargs
         )
-        self._refuse_tensorstore(self._saving.get("args"))
+        self._refuse_tensorstore(self._saving.get("args"), "save")
         earlier = self._change
         try:
             return super().save(step, *args, **kwargs)
@@ -187,6 +192,7 @@ class _Guarded(ocp.CheckpointManager):  # type: ignore[misc]
     def restore(self, step: int | None, *args: Any, **kwargs: Any) -> Any:
         if (args[2:] and args[2]) or kwargs.get("directory"):
             return super().restore(step, *args, **kwargs)
+        self._refuse_tensorstore(kwargs.get("args"), "restore")
         self._wait_until_finished()
         if step is not None and step not in self.all_steps():
             self._require_finished(int(step))
@@ -231,35 +237,41 @@ class _Guarded(ocp.CheckpointManager):  # type: ignore[misc]
         directory = super()._get_write_step_directory(step, root_dir)
         if self._saving is not None:
             place, pin_when = self._child(directory.name), self._pins._pin_when
-            note = self._make_room(int(step), place)
-            if pin_when and pin_when(int(step), self._saving.get("metrics")):
-                note = note or b"1"
-            if run := self._pins._run:
-                run.notes = {} if note is None else {directory.name: note}
+            self._make_room(int(step), place)
+            wanted = pin_when and pin_when(int(step), self._saving.get("metrics"))
+            earlier = runs.pins_to_write.pop(place.location, None)
+            if earlier and earlier.inherited:
+                runs.pins_to_write[place.location] = earlier
+            elif wanted and self._is_primary():
+                runs.pins_to_write[place.location] = runs.Pin(b"1", inherited=False)
             pending.add(change := pending.Change(place.location, creates=True))
             self._change = change
         return directory
 
-    def _make_room(self, step: int, place: Place) -> bytes | None:
-        """Orbax would remove whatever has the step's name. Gives the note of a pin on debris."""
+    def _make_room(self, step: int, place: Place) -> None:
+        """Orbax would remove whatever has the step's name, or its temporary one."""
         if self._evictor.holds(step):
             self._evictor.wait()
         found = steps.state(place)
-        if found not in (State.ABSENT, State.UNFINISHED, State.UNCOMMITTED):
+        if found not in _REPLACEABLE and not self._is_primary():
+            found = steps.state(place)  # The first look may have seen the primary clear it.
+        if found not in _REPLACEABLE:
             raise ocp.checkpoint_manager.StepAlreadyExistsError(
                 f"Cannot save step {step}: {place} exists, and may be a finished checkpoint. "
                 "If another job has saved it, call reload(). Otherwise move it or remove it."
             )
-        note = None
-        if found is not State.ABSENT and self._is_primary():
-            if self._pins._run and (info := steps.pin_of(place).find()):
-                note = open_source(steps.pin_of(place), info).read(0, MIB)
-                steps.pin_of(place).delete()
-            if not steps.clear(place):
+        if not self._is_primary():
+            return
+        debris = {} if found is State.ABSENT else {place.key: found}
+        if place.location.is_local and os.path.isdir(aside := place.key + orbax.TEMPORARY):
+            debris[aside] = State.UNFINISHED
+        for key, state in debris.items():
+            if self._pins._run and (note := steps.take_pin(place.at(key), state)) is not None:
+                runs.pins_to_write[place.location] = runs.Pin(note, inherited=True)
+            if not steps.clear(place.at(key)):
                 raise _PinnedError(
-                    f"Cannot save over the unfinished {place}: it is pinned. Unpin it."
+                    f"Cannot save over the unfinished {place.at(key)}: it is pinned. Unpin it."
                 )
-        return note
 
     def _get_old_steps_to_remove(self) -> list[int]:
         token = pins.checked_later.set(True)
@@ -313,20 +325,20 @@ class _Guarded(ocp.CheckpointManager):  # type: ignore[misc]
             f"the steps {self.all_steps()}."
         )
 
-    def _refuse_tensorstore(self, args: Any) -> None:
+    def _refuse_tensorstore(self, args: Any, verb: str) -> None:
         root = self._pins._root
         if root.location.scheme not in ("s3", "az") or self._pins._run is None:
             return
         given = list(args.values()) if isinstance(args, ocp.args.Composite) else [args]
-        if args is None:  # The legacy API, in which the handlers decide.
+        if args is None and verb == "save":  # The legacy API, in which the handlers decide.
             given = [
                 kind for _, kind in self._checkpointer.handler._handler_registry.get_all_entries()
             ]
         kinds = [each if isinstance(each, type) else type(each) for each in given]
-        if stock := [kind for kind in kinds if issubclass(kind, _TENSORSTORE_ARGS)]:
+        if stock := [kind for kind in kinds if issubclass(kind, _TENSORSTORE_ARGS[verb])]:
             raise ValueError(
-                f"Cannot save {stock[0].__name__} to {root}: stock Orbax cannot put arrays there, "
-                "and may leave them on this disk. Use cloudckpt.orbax.CloudSave."
+                f"Cannot use {stock[0].__name__} with {root}: stock Orbax cannot reach arrays "
+                f"there, and may put them on this disk. Use cloudckpt.orbax.Cloud{verb.title()}."
             )
 
     @contextlib.contextmanager
