@@ -62,7 +62,12 @@ def _copy_folder(origin: Place, goal: Place) -> None:
     folder = origin.location.at(origin.location.prefix)
     if same_service(origin, goal) and any(map(folder.holds, inner)):
         raise ValueError(f"Cannot copy {origin} into itself. Choose a target outside it.")
-    _refuse_pinned(goal, list(targets.values()))
+    there = _existing(goal)
+    _refuse_pinned(there, list(targets.values()))
+    # A checkpoint that is being overwritten must not look whole with some files old and some new.
+    for key in there & {target.key for target in targets.values()}:
+        if key.rpartition("/")[2] in _COMMIT_FILES:
+            goal.at(key).delete()
 
     def one(info: ObjectInfo) -> None:
         place = origin.at(info.key)
@@ -88,11 +93,14 @@ def _goes_last(key: str) -> bool:
     return name in _COMMIT_FILES or names.is_pin(name) or name.endswith((".index", ".index.json"))
 
 
-def _refuse_pinned(goal: Place, targets: list[Place]) -> None:
+def _existing(goal: Place) -> set[str]:
     try:
-        there = {info.key for info in goal.walk()}
+        return {info.key for info in goal.walk()}
     except PermissionError:  # Credentials that may only write can still copy.
-        return
+        return set()
+
+
+def _refuse_pinned(there: set[str], targets: list[Place]) -> None:
     pinned = tuple(key.removesuffix(names.PIN) for key in there if key.endswith(f"/{names.PIN}"))
     for target in targets:
         if target.key in there and target.key.startswith(pinned):

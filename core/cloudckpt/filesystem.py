@@ -14,6 +14,7 @@ from fsspec.registry import known_implementations, registry
 from cloudckpt import streams
 from cloudckpt.errors import CheckpointError
 from cloudckpt.extras import is_installed
+from cloudckpt.formats.names import is_pin
 from cloudckpt.location import SCHEMES, Location, parse
 from cloudckpt.options import Options
 from cloudckpt.stores.base import ObjectInfo
@@ -97,7 +98,15 @@ class CloudFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         )
 
     def modified(self, path: str) -> datetime:
-        return datetime.fromtimestamp(self.info(path).get("mtime", time.time()), UTC)
+        """A folder's is that of its newest file."""
+        info = self.info(path)
+        inside = [info] if "mtime" in info else self.ls(path)
+        times = (
+            entry["mtime"]
+            for entry in inside
+            if "mtime" in entry and not is_pin(entry["name"].rpartition("/")[2])
+        )
+        return datetime.fromtimestamp(info.get("mtime") or max(times, default=time.time()), UTC)
 
     def makedirs(self, path: str, exist_ok: bool = False) -> None:
         location = parse(path)

@@ -124,6 +124,10 @@ def _is_marker(path: str) -> bool:
     return names.is_marker(path.rpartition("/")[2])
 
 
+def wrong_format(place: Place, actual: Format, wanted: str) -> UnknownFormatError:
+    return UnknownFormatError(f"Cannot load {place} as {wanted}: it is {actual}. Check the URL.")
+
+
 def detect_format(
     url: Url, expected: Format | str | None = None, *, options: Options | None = None
 ) -> Format:

@@ -5,7 +5,8 @@ import warnings
 from collections import defaultdict
 from dataclasses import dataclass
 
-from cloudckpt.formats.base import Check, Format
+from cloudckpt.formats import zip as zips
+from cloudckpt.formats.base import Check, Format, Malformed
 from cloudckpt.formats.folder import Folder
 from cloudckpt.formats.inspection import Found, find, reporting
 from cloudckpt.location import Url
@@ -151,3 +152,13 @@ class _Stream:
         if self._md5:
             self._md5.update(self._view)
         return bool(self._view)
+
+
+def check_file(place: Place, shown: str) -> None:
+    """Hold a local zip against its own CRCs. `shown` is the name under which the user knows it."""
+    source = Source(place.tuned(progress=None), place.stat(), shown)
+    try:
+        if source.read(0, len(zips.MAGIC)) == zips.MAGIC or not source.size:
+            zips.check_all(zips.members(source), source.read)
+    except Malformed as error:
+        raise source.corrupt(str(error)) from None

@@ -21,7 +21,16 @@ _KEPT = 64 << 10
 class Stream:
     """Fetches in the order of the bytes. Any order of taking works, and that one is fastest."""
 
-    def __init__(self, stored: dict[str, Stored], memory: Memory) -> None:
+    def __init__(
+        self,
+        stored: dict[str, Stored],
+        memory: Memory,
+        *,
+        ahead: int | None = None,
+        rereads: bool = True,
+    ) -> None:
+        """Without `rereads`, the caller checks each tensor that it takes."""
+        self._ahead, self._rereads = ahead or _AHEAD, rereads and memory.on_host
         self._stored, self._memory = stored, memory
         self.order = sorted(stored, key=lambda name: _position(stored[name]))
         self._batches = list(tensors.batches(self.order, self._size, _BATCH))
@@ -60,7 +69,7 @@ class Stream:
         for passed, held in list(self._ready.items()):
             if passed < self._front - 1 and passed != number:
                 self._ready[passed] = {n: t for n, t in held.items() if self._size(n) <= _KEPT}
-        room = _AHEAD
+        room = self._ahead
         for following in range(number, len(self._batches)):
             if following > number and (room <= 0 or number < self._front):
                 break
@@ -75,7 +84,7 @@ class Stream:
     def _load(self, names: list[str]) -> dict[str, Loaded]:
         """A checksum vouches for the first read of each byte. Later reads are held against that."""
         loaded = tensors.load({name: self._stored[name] for name in names}, self._memory)
-        for name, tensor in loaded.items() if self._memory.on_host else ():
+        for name, tensor in loaded.items() if self._rereads else ():
             if not isinstance(where := self._stored[name].layout, View):
                 continue
             crc = CRC32C.of([buffers.as_bytes(tensor.buffer)])

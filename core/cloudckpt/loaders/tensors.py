@@ -36,7 +36,9 @@ def load(stored: dict[str, Stored], memory: Memory) -> dict[str, Loaded]:
         if isinstance(where, Loaded):
             loaded[name] = where
         elif isinstance(where, Held):
-            loaded[name] = Loaded(tensor.info, memory.adopt(_aligned(where.view, tensor.item_size)))
+            loaded[name] = Loaded(
+                tensor.info, memory.adopt(buffers.aligned(where.view, tensor.item_size))
+            )
         elif isinstance(where, Tiled):
             runs = runs_of(tensor, where)
             if runs is None:
@@ -171,11 +173,3 @@ def _box(array: Array, origin: tuple[int, ...], shape: tuple[int, ...]) -> Array
     edges: Any = (*(slice(at, at + size) for at, size in zip(origin, shape, strict=True)), ...)
     box: Array = array[edges]
     return box
-
-
-def _aligned(view: memoryview, item_size: int) -> memoryview:
-    if not view or not buffers.address(view) % item_size:
-        return view
-    copy = buffers.allocate(len(view), scratch=False)
-    buffers.copy(copy, view)
-    return copy

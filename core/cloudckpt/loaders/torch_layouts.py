@@ -131,14 +131,22 @@ def _tile(
     origin, whole = item.origin or (), Extent(source, item.start, item.size)
     if isinstance(ahead, memoryview):
         return Tile(origin, info.shape, None, lambda _: _decode_item(source, info, ahead))
-    if ahead is not None:
-        archive, tensor = _opened(ahead, info)
-        member = archive.member_of(tensor.storage)
-        plain = not (tensor.lazy or tensor.offset or member.compressed or archive.is_big_endian())
-        if plain and member.size == info.bytes and layout.is_c_order(info.shape, tensor.strides):
-            start = item.start + member.locate(ahead.read)
-            return Tile(origin, info.shape, Extent(source, start, member.size, member))
+    if ahead is not None and (plain := plain_member(ahead, info)):
+        start, member = plain
+        return Tile(origin, info.shape, Extent(source, item.start + start, member.size, member))
     return Tile(origin, info.shape, whole, functools.partial(_decode_item, source, info))
+
+
+def plain_member(item: Data, info: TensorInfo) -> tuple[int, zips.Member] | None:
+    """Where an item's elements start and what holds them, if that is just they, in C order."""
+    if not layout.is_numeric(info.dtype):
+        return None
+    archive, tensor = _opened(item, info)
+    member = archive.member_of(tensor.storage)
+    plain = not (tensor.lazy or tensor.offset or member.compressed or archive.is_big_endian())
+    if plain and member.size == info.bytes and layout.is_c_order(tensor.info.shape, tensor.strides):
+        return member.locate(item.read), member
+    return None
 
 
 def _opened(data: Data, info: TensorInfo) -> tuple[TorchArchive, Tensor]:

@@ -77,3 +77,11 @@ def equal(first: memoryview, second: memoryview) -> bool:
     return len(first) == len(second) and libc.same_bytes(
         address(first), address(second), len(first)
     )
+
+
+def aligned(view: memoryview, item_size: int) -> memoryview:
+    if not view or not address(view) % item_size:
+        return view
+    moved = allocate(len(view), scratch=False)
+    copy(moved, view)
+    return moved

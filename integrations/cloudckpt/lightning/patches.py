@@ -21,16 +21,18 @@ import cloudckpt.torch
 from cloudckpt import filesystem
 from cloudckpt.extras import is_installed
 from cloudckpt.filesystem import CloudFileSystem, DiskFileSystem
+from cloudckpt.formats import dcp
 from cloudckpt.lightning import namespaces, plugin
 from cloudckpt.lightning.plugin import CloudCheckpointIO
 from cloudckpt.location import Location, is_bucket_url, parse
 from cloudckpt.options import Options
 from cloudckpt.retention.overwrite import sparing_pins
 from cloudckpt.stores.local import replace_with_link
+from cloudckpt.transfer import pending
 from cloudckpt.transfer.place import Place
 
 _active: ContextVar[CloudCheckpointIO | None] = ContextVar("cloudckpt_plugin", default=None)
-_SHARDED = ("FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy")
+_SHARDED = {"fsdp": "FSDPStrategy", "model_parallel": "ModelParallelStrategy"}
 _PATCHED = "_cloudckpt_patch"
 
 
@@ -51,6 +53,27 @@ def apply() -> None:
         _patch(callback, "_find_last_checkpoints", _find_last_checkpoints)
         _patch(callback, "_should_remove_checkpoint", _should_remove_checkpoint)
         _patch(callback, "_link_checkpoint", _link_checkpoint)
+        _patch_sharded_strategies(each)
+
+
+def _patch_sharded_strategies(namespace: namespaces.Namespace) -> None:
+    for name, class_name in _SHARDED.items():
+        if not is_installed(f"{namespace.trainer}.strategies.{name}"):
+            continue  # Lightning 2.2 has no model-parallel strategy.
+        modules = [
+            find(f"strategies.{name}") for find in (namespace.in_trainer, namespace.in_fabric)
+        ]
+        for module in modules:
+            for helper in ("_distributed_checkpoint_save", "_distributed_checkpoint_load"):
+                if hasattr(module, helper):
+                    _patch(module, helper, _call_dcp)
+            _patch(getattr(module, class_name), "load_checkpoint", _load_sharded)
+        for_trainer, for_fabric = (getattr(module, class_name) for module in modules)
+        _patch(for_trainer, "save_checkpoint", _save_sharded)
+        _patch(for_trainer, "teardown", _teardown_sharded)
+        _patch(for_fabric, "save_checkpoint", _save_sharded_fabric)
+        if refusing := vars(for_fabric).get("checkpoint_io"):
+            for_fabric.checkpoint_io = refusing.setter(functools.partial(_accept, refusing.fset))
 
 
 def _patch(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
@@ -75,7 +98,11 @@ def _patch(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
 
 
 def _plugin_of(trainer: Any) -> CloudCheckpointIO | None:
-    io = getattr(getattr(trainer, "strategy", None), "_checkpoint_io", None)
+    return _plugin_in(getattr(trainer, "strategy", None))
+
+
+def _plugin_in(strategy: Any) -> CloudCheckpointIO | None:
+    io = getattr(strategy, "_checkpoint_io", None)
     return io if isinstance(io, CloudCheckpointIO) else None
 
 
@@ -86,7 +113,7 @@ def _run(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         if io is None:
             return original(trainer, *args, **kwargs)
         _adopt(trainer, io)
-        _refuse_sharding(trainer)
+        _refuse_deepspeed(trainer.strategy)
         _patch_optional_modules(trainer)
         with io._running():
             return original(trainer, *args, **kwargs)
@@ -111,15 +138,69 @@ def _adopt(trainer: Any, io: CloudCheckpointIO) -> None:
                     owner._fs = CloudFileSystem(io.options)
 
 
-def _refuse_sharding(trainer: Any) -> None:
-    folders = [getattr(callback, "dirpath", None) for callback in trainer.checkpoint_callbacks]
-    url = next(filter(is_bucket_url, (f or trainer.default_root_dir for f in folders)), None)
-    for kind in type(trainer.strategy).__mro__:
-        if url and kind.__name__ in _SHARDED:
-            raise ValueError(
-                f"Cannot checkpoint to {url} with {kind.__name__}: it goes around the plugin, and "
-                "would write to a local folder of that name. Use a path on a shared disk."
-            )
+def _refuse_deepspeed(strategy: Any) -> None:
+    if any(kind.__name__ == "DeepSpeedStrategy" for kind in type(strategy).__mro__):
+        raise ValueError(
+            "CloudCheckpointIO cannot serve DeepSpeedStrategy, which writes its own files. Leave "
+            "the plugin out, save to a shared disk, and upload with `cloudckpt cp`."
+        )
+
+
+def _sharded() -> Any:
+    """Imported on first use, since it brings DCP."""
+    return import_module("cloudckpt.lightning.sharded")
+
+
+def _call_dcp(original: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
+    take = _sharded().redirected.get() if "cloudckpt.lightning.sharded" in sys.modules else None
+    return take(state) if take else original(state, *args, **kwargs)
+
+
+def _save_sharded(
+    original: Any, strategy: Any, checkpoint: Any, filepath: Any, storage_options: Any = None
+) -> None:
+    io = _plugin_in(strategy)
+    is_full = getattr(strategy, "_state_dict_type", "") == "full"
+    if io is None or storage_options is not None:
+        original(strategy, checkpoint, filepath, storage_options)
+    elif is_full or not getattr(strategy, "_save_distributed_checkpoint", True):
+        if strategy.is_global_zero:
+            io.save_checkpoint(checkpoint, filepath)
+    else:
+        _sharded().save(io, strategy, filepath, functools.partial(original, strategy, checkpoint))
+
+
+def _save_sharded_fabric(
+    original: Any, strategy: Any, path: Any, *args: Any, **kwargs: Any
+) -> None:
+    if io := _plugin_in(strategy):
+        _sharded().save(io, strategy, path, lambda here: original(strategy, here, *args, **kwargs))
+    else:
+        original(strategy, path, *args, **kwargs)
+
+
+def _load_sharded(original: Any, strategy: Any, *args: Any, **kwargs: Any) -> Any:
+    if (io := _plugin_in(strategy)) is None:
+        return original(strategy, *args, **kwargs)
+    url = args[0] if args else kwargs.pop("path" if "path" in kwargs else "checkpoint_path")
+    return _sharded().load(
+        io, strategy, url, lambda here: original(strategy, here, *args[1:], **kwargs)
+    )
+
+
+def _teardown_sharded(original: Any, strategy: Any) -> None:
+    try:
+        if io := _plugin_in(strategy):
+            io.teardown()
+    finally:
+        original(strategy)
+
+
+def _accept(refuse: Any, strategy: Any, io: Any) -> None:
+    if isinstance(io, CloudCheckpointIO):
+        strategy._checkpoint_io = io
+    else:
+        refuse(strategy, io)
 
 
 def _url_to_fs(original: Any, url: str, **kwargs: Any) -> tuple[Any, str]:
@@ -143,11 +224,20 @@ def _url_to_fs(original: Any, url: str, **kwargs: Any) -> tuple[Any, str]:
 def _find_last_checkpoints(original: Any, callback: Any, trainer: Any) -> Any:
     io = _plugin_of(trainer)
     folder = callback._ModelCheckpoint__resolve_ckpt_dir(trainer) if io else None
-    if io is None or not is_bucket_url(folder):
+    if io is None:
         return original(callback, trainer)
-    callback._fs = CloudFileSystem(io.options)
-    # The original passes each URL through normpath, which breaks it.
-    return {os.path.join(str(folder), os.path.basename(p)) for p in original(callback, trainer)}
+    if is_bucket_url(folder):
+        callback._fs = CloudFileSystem(io.options)
+    found = original(callback, trainer)
+    if is_bucket_url(folder):  # The original passes each URL through normpath, which breaks it.
+        found = {os.path.join(str(folder), os.path.basename(path)) for path in found}
+    return {path for path in found if _is_committed(Place.of(path, io.options))}
+
+
+def _is_committed(place: Place) -> bool:
+    """A sharded checkpoint's folder is there from its first shard on."""
+    pending.wait(place.location)
+    return bool(place.find() or place.at(place.location.prefix + dcp.COMMIT).find())
 
 
 def _should_remove_checkpoint(

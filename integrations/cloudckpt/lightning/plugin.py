@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import cloudckpt.torch
-from cloudckpt.background.saver import Saver, SaveStats
+from cloudckpt.background.saver import Capture, Saver, SaveStats
 from cloudckpt.lightning import namespaces
 from cloudckpt.location import Location, Url, parse
 from cloudckpt.options import Options, or_default
@@ -95,9 +95,10 @@ class CloudCheckpointIO(CheckpointIO):
                 f"Cannot save {path} with storage_options. Pass "
                 "CloudCheckpointIO(options=cloudckpt.Options(...)) instead."
             )
-        place = Place.of(path, self.options)
+        self._save(Place.of(path, self.options), functools.partial(capture, checkpoint))
+
+    def _save(self, place: Place, state: Capture) -> None:
         self._claim(place.location.parent)
-        state = functools.partial(capture, checkpoint)
         # SLURM requeues the job, and so ends it, as soon as this save returns.
         if self._defers and not place.location.name.startswith("hpc_ckpt_"):
             self._saver.get().save_later(place, state, lambda: ranks.announced(place.location))

@@ -35,7 +35,7 @@ class _Pickled(Exception):
     """Stops `torch.save` before it touches the storages' bytes."""
 
 
-def capture(obj: object) -> Payload:
+def capture(obj: object, alignment: int = BLOCK) -> Payload:
     pickled = io.BytesIO()
     storages: dict[str, Any] = {}
 
@@ -54,11 +54,11 @@ def capture(obj: object) -> Payload:
     with contextlib.suppress(_Pickled):
         torch.save(None, io.BytesIO(), pickle_module=_pickle_module(dump))
     blocks = [_block(storage) for storage in storages.values()]
-    write = functools.partial(_write, pickled.getvalue(), list(storages))
+    write = functools.partial(_write, pickled.getvalue(), list(storages), alignment)
     storages.clear()  # The class above is garbage only for the cycle collector.
     obj = None
     members = len(blocks) + 8
-    return Payload(blocks, pickled.tell() + _BYTES_PER_MEMBER * members, write, BLOCK * members)
+    return Payload(blocks, pickled.tell() + _BYTES_PER_MEMBER * members, write, alignment * members)
 
 
 def _block(storage: Any) -> Block:
@@ -70,12 +70,20 @@ def _block(storage: Any) -> Block:
     return buffers.foreign(storage.data_ptr(), storage.nbytes(), storage)
 
 
-def _write(pickled: bytes, keys: list[str], upload: Upload, blocks: Sequence[Block]) -> None:
-    _write_archive(pickled, keys, blocks, upload.write, own_crcs=_own_crcs_are_right())
+def _write(
+    pickled: bytes, keys: list[str], alignment: int, upload: Upload, blocks: Sequence[Block]
+) -> None:
+    _write_archive(pickled, keys, blocks, upload.write, alignment, own_crcs=_own_crcs_are_right())
 
 
 def _write_archive(
-    pickled: bytes, keys: list[str], blocks: Sequence[Block], write: Any, *, own_crcs: bool
+    pickled: bytes,
+    keys: list[str],
+    blocks: Sequence[Block],
+    write: Any,
+    alignment: int = BLOCK,
+    *,
+    own_crcs: bool,
 ) -> None:
     def dump(name_storage: Callable[[Any], Any], file: Any, _: int) -> None:
         file.write(pickled)
@@ -87,7 +95,7 @@ def _write_archive(
     sink = _Sink(write, blocks, filler)
     try:
         if filler:
-            internals.save_without_crcs(sink, _pickle_module(dump), BLOCK)
+            internals.save_without_crcs(sink, _pickle_module(dump), alignment)
         else:
             torch.save(None, sink, pickle_module=_pickle_module(dump))  # type: ignore[arg-type]
     finally:

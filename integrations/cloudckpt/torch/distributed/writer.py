@@ -1,0 +1,202 @@
+"""The storage writer, which is also the stager."""
+
+import concurrent.futures
+import functools
+import io
+import os
+import pickle
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem
+from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
+
+from cloudckpt.background.saver import Saver
+from cloudckpt.background.snapshot import on_host
+from cloudckpt.formats import dcp
+from cloudckpt.formats.base import TensorInfo
+from cloudckpt.formats.folder import Folder
+from cloudckpt.loaders.dcp_items import Summing
+from cloudckpt.location import Url, parse
+from cloudckpt.options import Options
+from cloudckpt.process import PerProcess
+from cloudckpt.retention import dcp_commit, markers
+from cloudckpt.torch import devices
+from cloudckpt.torch.capture import capture
+from cloudckpt.torch.distributed import internals, staging
+from cloudckpt.transfer import pending
+from cloudckpt.transfer.place import Place
+from cloudckpt.transfer.upload import Upload
+
+_ALIGNMENT = 64
+_BYTES_AN_ITEM = 1600
+
+# One for the process, since many programs make a new writer for each save.
+_saver = PerProcess(functools.partial(Saver, chained=False))
+
+
+def folder_at(url: Url, options: Options | None) -> Place:
+    place = Place.of(url, options)
+    return place.at(place.key.rstrip("/") or place.key)
+
+
+def is_location(checkpoint_id: Any) -> bool:
+    try:
+        parse(checkpoint_id)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+class CloudStorageWriter(StorageWriter, internals.Ours):
+    """Saves a distributed checkpoint to any store. Each rank streams its own shards.
+
+    Example::
+
+        dcp.save(state, storage_writer=CloudStorageWriter("gs://bucket/run/step=1000"))
+        future = dcp.async_save(state, storage_writer=CloudStorageWriter(url))
+    """
+
+    _synchronize_after_execute = False
+    should_synchronize_after_execute = False
+
+    def __init__(self, url: Url, *, options: Options | None = None) -> None:
+        self._place = folder_at(url, options)
+        self._rank, self._collectives, self._ranks = 0, True, 0
+        self._meta: bytes | None = None
+        """Lightning's `meta.pt`, to be committed with the shards."""
+        self._written = 0
+        self.reset()
+
+    def __repr__(self) -> str:
+        return f"CloudStorageWriter({str(self._place)!r})"
+
+    @property
+    def checkpoint_id(self) -> str:
+        return str(self._place)
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return is_location(checkpoint_id)
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        if checkpoint_id:
+            self._place = folder_at(checkpoint_id, self._place.options)
+        self._save_id = str(uuid.uuid4())
+
+    def storage_meta(self) -> StorageMeta:
+        """What a reader has to find besides the shards is noted in the save's id."""
+        needs = "" if self._meta is None else dcp.NEEDS_META
+        ranks = f"{dcp.NEEDS_RANKS}{self._ranks}" if self._ranks and not self._collectives else ""
+        return StorageMeta(checkpoint_id=self.checkpoint_id, save_id=self._save_id + needs + ranks)
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        self._rank = kwargs.get("rank") or 0
+        self._collectives = kwargs.get("use_collectives", True)
+        pending.wait(self._place.location)
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        if not self._collectives and not self._ranks:
+            self._refuse_existing(dcp.COMMIT, f"__{self._rank}{dcp.COMMIT}")
+        return plan
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        if self._place.find():
+            raise NotADirectoryError(
+                f"Cannot save a distributed checkpoint to {self._place}: it is a file. "
+                "Choose another name."
+            )
+        return plans
+
+    def write_data(
+        self, plan: SavePlan, planner: SavePlanner
+    ) -> torch.futures.Future[list[WriteResult]]:
+        """When this returns, the rank's file is durable."""
+        # A new name for each save leaves the checkpoint before it whole.
+        name, results = f"__{self._rank}_{uuid.uuid4().hex[:12]}.distcp", []
+        if plan.items:
+            size = sum((item.tensor_storage_size() or 0) + _BYTES_AN_ITEM for item in plan.items)
+            with Upload(self._file(name), size) as upload:
+                results = [_write_item(upload, name, item, planner) for item in plan.items]
+        self._written = sum(result.size_in_bytes for result in results)
+        future: torch.futures.Future[list[WriteResult]] = torch.futures.Future()
+        future.set_result(results)
+        return future
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        metadata.storage_data = {each.index: each.storage_data for rank in results for each in rank}
+        metadata.storage_meta, metadata.version = self.storage_meta(), internals.VERSION
+        if not self._collectives:
+            markers.write(self._file(f"__{self._rank}{dcp.COMMIT}"), pickle.dumps(metadata))
+            return
+        lasts = [rank[-1].storage_data for rank in results if rank]
+        sizes = {last.relative_path: last.offset + last.length for last in lasts}
+        dcp_commit.commit(self._place, pickle.dumps(metadata), sizes, self._meta)
+
+    def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """Copy the state into buffers that are reused, once the save before has let go of them."""
+        saver = _saver.get() if internals.is_patched else Saver()
+        blocks, rebuild = staging.split(state_dict)
+        copies = saver.stage(self._place, blocks)
+        if copies is None and not internals.is_patched:
+            raise MemoryError(
+                f"No memory is left for a copy of the state. Use dcp.save for {self._place}."
+            )
+        staged = internals.Staged(rebuild(blocks if copies is None else copies))
+        staged.lend = _wait_for if copies is None else saver.lend
+        return staged
+
+    def synchronize_staging(self) -> None:
+        """Staging is over when `stage` returns."""
+
+    def close(self) -> None:
+        """Wait for this process's saves, and give the memory of their copy back."""
+        _saver.get().release(wait=True)
+
+    def _save_later(self, save: Callable[[], Any]) -> concurrent.futures.Future[Any]:
+        return _saver.get().run_later(self._place.location, save)
+
+    def _refuse_existing(self, *names: str) -> None:
+        pending.wait(self._place.location)
+        there = filter(dcp.METADATA.fullmatch, Folder(self._place, whole_top=True).top_files)
+        if any(name in names or not names for name in there):
+            raise FileExistsError(
+                f"Cannot save over {self._place} with use_collectives=False: the ranks could not "
+                "replace it at one moment. Nothing was saved. Choose another name."
+            )
+
+    def _file(self, name: str) -> Place:
+        return self._place.at(self._place.location.prefix + name)
+
+
+def _wait_for(future: concurrent.futures.Future[Any]) -> None:
+    concurrent.futures.wait([future])
+
+
+def _write_item(upload: Upload, name: str, item: WriteItem, planner: SavePlanner) -> WriteResult:
+    data, start = planner.resolve_data(item), upload.size
+    if isinstance(data, io.BytesIO):
+        sink = Summing(upload, None, borrow=False)
+        sink.write(data.getbuffer())
+    else:
+        tensor, info = data.detach(), None
+        # A planner of the user's own may reuse a tensor, and a copy should not wait in the queue.
+        borrow = _is_stock(type(planner)) and tensor.device.type == "cpu" and tensor.is_contiguous()
+        if staging.is_plain(tensor):
+            info = TensorInfo(tuple(tensor.shape), "", tensor.nbytes)
+            tensor = staging.typed(on_host(devices.block_of(tensor)), tensor.shape, tensor.dtype)
+        sink = Summing(upload, info, borrow=borrow)
+        payload = capture(tensor.cpu(), _ALIGNMENT)
+        payload.write(sink, payload.blocks)  # type: ignore[arg-type]
+    where = internals.StorageInfo(name, start, upload.size - start)
+    setattr(where, dcp.SUMS, sink.sums)  # Stock DCP carries an attribute that it does not know.
+    return WriteResult(item.index, where.length, where)
+
+
+def _is_stock(kind: type) -> bool:
+    hooks = ("resolve_data", "lookup_object", "transform_object")
+    return all(getattr(kind, hook, None) is getattr(DefaultSavePlanner, hook) for hook in hooks)
