@@ -3,7 +3,6 @@
 import os
 import pickle
 import threading
-from pathlib import Path
 
 import pytest
 import torch
@@ -20,7 +19,8 @@ from cloudckpt import CorruptCheckpointError, Options
 from cloudckpt.torch import CloudStorageReader, CloudStorageWriter
 from cloudckpt.transfer.place import Place
 from tests.dcp_kit import DIED, failures, load, on_ranks, save, seed_of, sharded, shards_in, whole
-from tests.servers.steps import at
+from tests.servers.proxy import Status, always
+from tests.servers.steps import about, at
 from tests.support import MIB, PATIENCE, Gate, downloaded
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -169,9 +169,7 @@ def test_the_old_checkpoint_loads_until_the_metadata_is_replaced(bucket, interce
     proxy, url = intercept(bucket), bucket.url("c")
     save(url, 1)
     bucket.put("c/notes.txt", b"mine")
-    proxy.rule = gate = Gate(
-        lambda r: at("put")(r) and ".metadata" in f"{r.path}{r.query}{r.body[:400]}"
-    )
+    proxy.rule = gate = Gate(about(".metadata", "put"))
     future = dcp.async_save(sharded(2), storage_writer=CloudStorageWriter(url))
     assert gate.reached.wait(PATIENCE)
     assert len(shards_in(bucket)) == 2
@@ -194,9 +192,7 @@ def test_a_pinned_checkpoint_is_kept_under_a_new_name(folder):
 
 def test_no_metadata_appears_before_the_last_shard_is_acknowledged(bucket, intercept):
     proxy, url = intercept(bucket), bucket.url("c")
-    proxy.rule = gate = Gate(
-        lambda r: at("put")(r) and "__1_" in f"{r.path}{r.query}{r.body[:400]}"
-    )
+    proxy.rule = gate = Gate(about("__1_", "put"))
     seen = []
 
     def watch():
@@ -358,8 +354,16 @@ def test_a_large_shard_goes_in_parts(bucket):
     assert torch.equal(loaded["t"], state["t"])
 
 
-def test_copying_over_a_checkpoint_replaces_it(tmp_path):
-    save(tmp_path / "new", 2)
-    save(tmp_path / "old", 1)
-    cloudckpt.copy(tmp_path / "new", tmp_path / "old")
-    assert load(Path(tmp_path, "old")) == 2
+@pytest.mark.parametrize("writer", [CloudStorageWriter, dcp.FileSystemWriter])
+def test_a_failed_copy_over_a_checkpoint_leaves_no_mix(gcs, intercept, tmp_path, writer):
+    for seed in (1, 2):
+        dcp.save(sharded(seed), storage_writer=writer(tmp_path / str(seed)))
+    proxy = intercept(gcs)
+    cloudckpt.copy(tmp_path / "1", gcs.url("c"))
+    proxy.rule = always(about(".metadata", "put"), Status(403))
+    with pytest.raises(PermissionError):
+        cloudckpt.copy(tmp_path / "2", gcs.url("c"))
+    if writer is CloudStorageWriter:
+        assert load(gcs.url("c")) == 1
+    else:  # Its shards have the same names in every save.
+        assert not cloudckpt.inspect(gcs.url("c")).complete

@@ -13,7 +13,7 @@ from cloudckpt import Options
 from cloudckpt.torch import CloudStorageReader, CloudStorageWriter
 from tests.dcp_kit import DIED, failures, load, on_ranks, save, sharded, shards_in
 from tests.servers.proxy import CorruptReply, Reset, Status, always, once
-from tests.servers.steps import at
+from tests.servers.steps import about
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -107,10 +107,6 @@ def test_a_failure_without_collectives_reaches_every_rank(tmp_path):
 
     assert on_ranks(2, work) == [{1}, {1}]
     assert "__1.metadata" in str(failures(lambda: load(tmp_path))[0])
-
-
-def about(text, *steps):
-    return lambda r: at(*steps)(r) and text in f"{r.path}{r.query}{r.body[:400]}"
 
 
 @pytest.mark.parametrize(

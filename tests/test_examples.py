@@ -1,4 +1,4 @@
-"""The demo, run as its users run it."""
+"""The demo and the examples, run as their users run them."""
 
 import io
 import re
@@ -42,3 +42,10 @@ def test_demo_reports_what_it_left_at_the_url_given(tmp_path):
         data = Path(url).read_bytes()
         assert size == f"{len(data) / 1e6:.1f}"
         assert torch.load(io.BytesIO(data))["global_step"] == step
+
+
+def test_the_sharded_example_is_killed_on_two_ranks_and_resumes_on_three(gcs):
+    command = [sys.executable, "-m", "examples.kill_and_reshard", gcs.root]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "as if it had never stopped" in done.stdout

@@ -65,9 +65,10 @@ def _copy_folder(origin: Place, goal: Place) -> None:
     there = _existing(goal)
     _refuse_pinned(there, list(targets.values()))
     # A checkpoint that is being overwritten must not look whole with some files old and some new.
-    for key in there & {target.key for target in targets.values()}:
-        if key.rpartition("/")[2] in _COMMIT_FILES:
-            goal.at(key).delete()
+    replaced = there & {target.key for target in targets.values()}
+    commits = {key for key in replaced if key.rpartition("/")[2] in _COMMIT_FILES}
+    for key in commits if replaced - commits else ():
+        goal.at(key).delete()
 
     def one(info: ObjectInfo) -> None:
         place = origin.at(info.key)

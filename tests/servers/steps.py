@@ -47,3 +47,8 @@ def at(*steps: str) -> Callable[[Request], bool]:
         return step in steps or ("part" in steps and step.startswith("part-"))
 
     return matches
+
+
+def about(text: str, *steps: str) -> Callable[[Request], bool]:
+    """A predicate for these steps, on objects whose name holds the text."""
+    return lambda r: at(*steps)(r) and text in f"{r.path}{r.query}{r.body[:400]!r}"
