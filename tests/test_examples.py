@@ -1,11 +1,13 @@
 """The demo and the examples, run as their users run them."""
 
 import io
+import itertools
 import re
 import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import torch
 
@@ -49,3 +51,20 @@ def test_the_sharded_example_is_killed_on_two_ranks_and_resumes_on_three(gcs):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "as if it had never stopped" in done.stdout
+
+
+def test_the_dataset_example_is_killed_in_mid_epoch_and_sees_each_file_once(gcs, tmp_path):
+    names = [f"{number}.txt" for number in range(230)]
+    for name, text in zip(names, itertools.cycle(topics.values())):
+        (tmp_path / name).write_text(text)
+    command = [sys.executable, "-m", "examples.kill_in_mid_epoch", gcs.root, tmp_path]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+    killed, resumed = (
+        [int(step) for step in re.findall(r"Step (\d+)", part)]
+        for part in done.stdout.split("Started again")
+    )
+    assert 1 < resumed[0] <= killed[-1] + 1 < resumed[-1] == 60
+    seen = torch.load(io.BytesIO(gcs.get("final.ckpt")))["seen"]
+    assert sorted(seen) == sorted(itertools.product(range(3), names))

@@ -6,7 +6,17 @@ from typing import Annotated
 
 import typer
 
-from cloudckpt.cli import checkup, copying, exits, exporting, inspecting, listing, pinning, removing
+from cloudckpt.cli import (
+    checkup,
+    copying,
+    datasets,
+    exits,
+    exporting,
+    inspecting,
+    listing,
+    pinning,
+    removing,
+)
 from cloudckpt.cli.flags import with_store_flags
 from cloudckpt.version import __version__
 
@@ -21,6 +31,11 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "prune": removing.prune,
     "cp": copying.cp,
     "export": exporting.export,
+}
+_SDS_COMMANDS: dict[str, Callable[..., None]] = {
+    "pack": datasets.pack,
+    "ls": datasets.ls,
+    "unpack": datasets.unpack,
 }
 
 
@@ -46,6 +61,10 @@ def _app() -> typer.Typer:
     for name, function in _COMMANDS.items():
         app.command(name)(with_store_flags(function))
     app.command("doctor")(with_store_flags(checkup.doctor, retry_deadline=checkup.RETRY_DEADLINE))
+    sds = typer.Typer(help="Pack, list and unpack datasets.")
+    for name, function in _SDS_COMMANDS.items():
+        sds.command(name)(with_store_flags(function))
+    app.add_typer(sds, name="sds")
     return app
 
 

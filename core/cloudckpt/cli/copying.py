@@ -1,15 +1,13 @@
 """`cp`."""
 
-import time
 from typing import Annotated
 
 import typer
 
 import cloudckpt
-from cloudckpt.cli import output, units
 from cloudckpt.cli.flags import Json
 from cloudckpt.cli.progress import metered
-from cloudckpt.location import parse
+from cloudckpt.cli.summary import Summary
 from cloudckpt.options import Options
 
 
@@ -24,15 +22,7 @@ def cp(
 
     A folder's contents go inside TARGET. So does a file, if TARGET ends in a slash.
     """
-    started = time.perf_counter()
+    summary = Summary(source, target, json)
     with metered(options) as meter:
         cloudckpt.copy(source, target, options=meter.options)
-    seconds = time.perf_counter() - started
-    files, size = len(meter.done), sum(meter.done.values())
-    source, target = str(parse(source)), str(parse(target))
-    if json:
-        result = {"source": source, "target": target, "files": files, "bytes": size}
-        output.as_json(result | {"seconds": round(seconds, 3)})
-    else:
-        amount = f"{units.counted(files, 'file')}, {units.size(size)}"
-        output.say(f"Copied {amount}, to {target} in {seconds:.1f} s.")
+    summary.show("Copied", len(meter.done), "file", sum(meter.done.values()))

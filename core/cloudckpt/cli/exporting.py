@@ -1,13 +1,12 @@
 """`export`."""
 
-import time
 from typing import Annotated
 
 import typer
 
-from cloudckpt.cli import output, units
 from cloudckpt.cli.flags import Json
 from cloudckpt.cli.progress import metered
+from cloudckpt.cli.summary import Summary
 from cloudckpt.copying import carried_over
 from cloudckpt.loaders import export as exporter
 from cloudckpt.options import Options
@@ -32,15 +31,9 @@ def export(
     """Stream a checkpoint's tensors into one safetensors file."""
     if not target.endswith(".safetensors"):
         raise ValueError(f"Cannot export to {target}: its name has to end in .safetensors.")
-    started = time.perf_counter()
+    summary = Summary(source, target, json)
     with metered(options) as meter:
         origin = Place.of(source, meter.options)
         goal = Place.of(target, carried_over(origin, target))
         done = exporter.export(origin, goal, only or None, strip_prefix, sparing_pins)
-    seconds = time.perf_counter() - started
-    if json:
-        result = {"source": str(origin), "target": str(goal), "tensors": done.tensors}
-        output.as_json(result | {"bytes": done.bytes, "seconds": round(seconds, 3)})
-    else:
-        amount = f"{units.counted(done.tensors, 'tensor')}, {units.size(done.bytes)}"
-        output.say(f"Exported {amount}, to {goal} in {seconds:.1f} s.")
+    summary.show("Exported", done.tensors, "tensor", done.bytes)

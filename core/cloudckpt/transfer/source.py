@@ -125,8 +125,12 @@ class Source:
             raise ObjectChangedError(f"{self.url} was replaced while being read. Load it again.")
         self.info, self._coverage = info, PerProcess(self._new_coverage)
         for start, data in self._parsed.reads:
-            for coverage in self._coverage.get():
-                coverage.add(start, [memoryview(data)])
+            self.count(start, data)
+
+    def count(self, start: int, data: bytes) -> None:
+        """Have the checksum cover bytes that were read earlier."""
+        for coverage in self._coverage.get():
+            coverage.add(start, [memoryview(data)])
 
     def watch(self, start: int, size: int, check: Callable[[int], None]) -> None:
         """Have `verify` pass a range's CRC-32 to `check`, once all of that range has been read."""

@@ -1,4 +1,4 @@
-"""`torch.save` and `torch.load` for buckets and disks."""
+"""Torch files, Distributed Checkpoint and datasets, on buckets and disks."""
 
 import importlib as _importlib
 import typing as _typing
@@ -7,6 +7,7 @@ from cloudckpt.extras import require as _require
 
 _require("torch", "cloudckpt.torch", "torch")
 
+from cloudckpt.torch.datasets import SdsDataset, SdsIterableDataset  # noqa: E402
 from cloudckpt.torch.loading import load  # noqa: E402
 from cloudckpt.torch.saving import async_save, save  # noqa: E402
 from cloudckpt.torch.tensors import load_tensors  # noqa: E402
@@ -14,7 +15,16 @@ from cloudckpt.torch.tensors import load_tensors  # noqa: E402
 if _typing.TYPE_CHECKING:
     from cloudckpt.torch.distributed import CloudStorageReader, CloudStorageWriter
 
-__all__ = ["CloudStorageReader", "CloudStorageWriter", "async_save", "load", "load_tensors", "save"]
+__all__ = [
+    "CloudStorageReader",
+    "CloudStorageWriter",
+    "SdsDataset",
+    "SdsIterableDataset",
+    "async_save",
+    "load",
+    "load_tensors",
+    "save",
+]
 
 
 def __getattr__(name: str) -> object:

@@ -1,0 +1,8 @@
+"""Datasets as one archive with an index at its front, so that any file is one range away."""
+
+from cloudckpt.sds.archive import Archive
+from cloudckpt.sds.digests import check_md5, check_sha256
+from cloudckpt.sds.packing import pack
+from cloudckpt.sds.splitting import split
+
+__all__ = ["Archive", "check_md5", "check_sha256", "pack", "split"]
