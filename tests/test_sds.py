@@ -19,7 +19,7 @@ from tests import samples
 from tests.cli_kit import on_terminal, run
 from tests.sds_kit import archive_of, encoded, files_of, read_folder, write_folder
 from tests.servers.proxy import CorruptReply, nth
-from tests.support import MIB, SMALL_PARTS, is_download, noise
+from tests.support import MIB, SMALL_PARTS, is_download, noise, run_python
 
 ANSWERS = samples.CORPUS / "expected.json"
 CORPUS = [e for e in json.loads(ANSWERS.read_text()) if "files" in e] if ANSWERS.exists() else []
@@ -281,3 +281,16 @@ def test_unpack_leaves_nothing_of_a_damaged_archive(gcs, intercept, tmp_path):
     intercept(gcs).rule = nth(3, CorruptReply(), is_download)
     assert run("sds", "unpack", gcs.url("data.sds"), tmp_path).failed(5, "CRC32C")
     assert os.listdir(tmp_path) == []
+
+
+def test_packing_needs_no_new_threads(tmp_path):
+    """Python 3.12 starts none while it exits."""
+    code = """
+        import sys, threading, cloudckpt.sds
+        def refuse(thread): raise RuntimeError("can't create new thread at interpreter shutdown")
+        threading.Thread.start = refuse
+        cloudckpt.sds.pack(*sys.argv[1:])
+    """
+    source = write_folder(tmp_path / "in", files := files_of(30, MIB))
+    assert run_python(code, source, tmp_path / "out").stderr == ""
+    assert (tmp_path / "out").read_bytes() == encoded(files)

@@ -17,7 +17,7 @@ from cloudckpt.options import MIB
 from cloudckpt.sds.contents import Contents, File
 
 # Saved positions depend on these four.
-_BLOCK = 2 * MIB
+_BLOCK = 3 * MIB
 _FEWEST_BLOCKS = 256  # So that a small archive mixes between ranks too.
 _WINDOW = 32
 _COST_OF_A_FILE = 256  # Bounds the files in a block, however small they are.

@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import functools
+import itertools
 import logging
 import os
 import stat
@@ -24,7 +25,7 @@ log = logging.getLogger("cloudckpt")
 
 Extensions = str | Iterable[str] | None
 
-_READERS = 8
+_READERS = 4
 
 
 class _File(NamedTuple):
@@ -62,9 +63,7 @@ def write(folder: Url, place: Place, only: Extensions, exclude: Extensions) -> t
     if not files:
         what = "file" if only is None and exclude is None else "file with the chosen extensions"
         raise ValueError(f"Cannot pack {root}: it has no {what}. Nothing was written.")
-    offsets = [0]
-    for file in files:
-        offsets.append(offsets[-1] + file.size)
+    offsets = [0, *itertools.accumulate(file.size for file in files)]
     index = encode_index([file.name for file in files], [file.size for file in files])
     fill = functools.partial(_fill, root, files, offsets)
     with (
@@ -75,10 +74,7 @@ def write(folder: Url, place: Place, only: Extensions, exclude: Extensions) -> t
         for view in views:
             upload.write(view)
         for file in files:
-            with _reading(root, file) as path:
-                status = os.stat(path)
-                if (status.st_size, status.st_mtime_ns) != (file.size, file.modified):
-                    raise _Changed
+            _check_unchanged(root, file)
     return len(files), upload.size
 
 
@@ -150,29 +146,33 @@ def _fill(
     for view in views:
         while view:
             number = bisect.bisect(offsets, start) - 1
-            with _reading(root, files[number]) as path:
+            path = f"{root}/{files[number].name.decode()}"
+            try:
                 descriptor = os.open(path, os.O_RDONLY)
-                try:
-                    piece = view[: offsets[number + 1] - start]
-                    count = os.preadv(descriptor, [piece], start - offsets[number])
-                finally:
-                    os.close(descriptor)
-                if not count:
-                    raise _Changed
+            except FileNotFoundError:
+                raise _changed(path) from None
+            try:
+                piece = view[: offsets[number + 1] - start]
+                count = os.preadv(descriptor, [piece], start - offsets[number])
+            finally:
+                os.close(descriptor)
+            if not count:
+                raise _changed(path)
             view, start = view[count:], start + count
 
 
-class _Changed(Exception):
-    pass
-
-
-@contextlib.contextmanager
-def _reading(root: str, file: _File) -> Iterator[str]:
+def _check_unchanged(root: str, file: _File) -> None:
     path = f"{root}/{file.name.decode()}"
     try:
-        yield path
-    except (_Changed, FileNotFoundError):
-        raise CheckpointError(
-            f"Cannot pack {path!r}: it changed meanwhile. Nothing was written. "
-            "Pack the folder when nothing writes to it."
-        ) from None
+        status = os.stat(path)
+    except FileNotFoundError:
+        raise _changed(path) from None
+    if (status.st_size, status.st_mtime_ns) != (file.size, file.modified):
+        raise _changed(path)
+
+
+def _changed(path: str) -> CheckpointError:
+    return CheckpointError(
+        f"Cannot pack {path!r}: it changed meanwhile. Nothing was written. "
+        "Pack the folder when nothing writes to it."
+    )

@@ -109,11 +109,14 @@ class Tasks:
                 return
             self._workers += 1
             alone = self._workers == 1
-            if _pool.get().start(self._work):
-                return
-            self._workers -= not alone
+        # Outside the lock, which the threads that have started already need.
+        if _pool.get().start(self._work):
+            return
         if alone:
             self._work()
+        else:
+            with self._changed:
+                self._workers -= 1
 
     def check(self) -> None:
         if self._error is not None:
@@ -137,10 +140,10 @@ class Tasks:
             self._changed.wait_for(lambda: not wait or not self._running)
 
     def note_timing(self, seconds: float, size: int) -> None:
-        with self._changed:
-            self._timings.append((seconds, size))
-            times, sizes = zip(*self._timings, strict=True)
-            self._typical = statistics.median(times), statistics.median(sizes)
+        # No lock: beside a busy Python thread, requests would queue for it.
+        self._timings.append((seconds, size))
+        times, sizes = zip(*self._timings.copy(), strict=True)
+        self._typical = statistics.median(times), statistics.median(sizes)
 
     def usual_seconds(self, size: int) -> float | None:
         """How long the other requests of this transfer take for that many bytes."""
