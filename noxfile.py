@@ -65,6 +65,15 @@ def tests(session: nox.Session) -> None:
 
 
 @nox.session
+def contract(session: nox.Session) -> None:
+    """Run the store contract on a real bucket: `nox -s contract -- s3://bucket/scratch`."""
+    if not session.posargs or "://" not in session.posargs[0]:
+        session.error("Name a folder in a bucket, as in `nox -s contract -- s3://bucket/scratch`.")
+    install_pinned(session, "-e", ".[azure,s3]", *group("test-tools"))
+    session.run("pytest", "tests/test_store_contract.py", "--real-bucket", *session.posargs)
+
+
+@nox.session
 def sweep(session: nox.Session) -> None:
     """Inject every fault at every request, where `tests` takes a sample."""
     install(session, "tests", extras=WITHOUT_ORBAX)
@@ -97,7 +106,8 @@ def keras(session: nox.Session, variant: str) -> None:
 def orbax(session: nox.Session) -> None:
     """Test Orbax, which `tests` skips."""
     install(session, "orbax", extras="azure,orbax,s3")
-    session.run("pytest", "-n", "2", *sorted(ROOT.glob("tests/test_orbax*.py")), *session.posargs)
+    files = [*sorted(ROOT.glob("tests/test_orbax*.py")), "tests/test_docs.py", "tests/test_api.py"]
+    session.run("pytest", "-n", "2", *files, "-k", "orbax", *session.posargs)
 
 
 @nox.session
@@ -127,11 +137,15 @@ def fuzz(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Check style, formatting and types."""
+    """Check style, formatting, types and the direction of imports."""
     install(session, "lint", extras=WITHOUT_ORBAX)
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
+    with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
+        for root in ("integrations", "core"):  # import-linter sees only one root of a package.
+            shutil.copytree(ROOT / root, folder, dirs_exist_ok=True)
+        session.run("lint-imports", ROOT / "pyproject.toml", "--no-cache")
 
 
 @nox.session
@@ -172,6 +186,18 @@ def package(session: nox.Session, source: str) -> None:
         pip_install(session, python, f"cloudckpt[lightning,s3] @ {url}")
         check_light_import(session, python)
         check_main_job(session, python, folder)
+
+
+@nox.session
+def readme(session: nox.Session) -> None:
+    """Run the README's install commands as they stand, in a fresh clone and environment."""
+    text = (ROOT / "README.md").read_text()
+    (commands,) = re.findall(r"^```sh\n(pip install .*?)^```", text, re.MULTILINE | re.DOTALL)
+    with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
+        session.run("git", "clone", "--quiet", ROOT, ".", external=True)
+        script = f"python3 -m venv .venv\n. .venv/bin/activate\n{commands}"
+        env = {"PIP_CONSTRAINT": str(PINS), "PYTHONPATH": None}
+        session.run("bash", "-ec", script, env=env, external=True)
 
 
 def group(name: str) -> tuple[str, ...]:

@@ -4,14 +4,16 @@ import contextlib
 import dataclasses
 import os
 import signal
+import uuid
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.servers import LOOPBACK_ENV, Server, available, start
+from tests.servers import LOOPBACK_ENV, Server, available, real, start
 from tests.servers.proxy import Proxy
 
+_USERS_ENV = {name: os.environ.get(name) for name in LOOPBACK_ENV}
 os.environ.update(LOOPBACK_ENV)
 os.environ.setdefault("KERAS_BACKEND", "torch")
 # A shell starts a background job with Ctrl-C ignored, which the tests' processes would inherit.
@@ -53,7 +55,8 @@ class Folder:
 
     def names(self):
         if self.server:
-            return self.server.keys(self.root)
+            prefix = self.url("").split("/", 3)[3]
+            return [key.removeprefix(prefix) for key in self.server.keys(self.url(""))]
         files = (path for path in Path(self.root).rglob("*") if path.is_file())
         return sorted(str(path.relative_to(self.root)) for path in files)
 
@@ -68,6 +71,11 @@ def pytest_addoption(parser):
         "--require-servers",
         default="",
         help="comma-separated kinds of server whose tests must fail instead of being skipped",
+    )
+    parser.addoption(
+        "--real-bucket",
+        metavar="URL",
+        help="a folder in a real bucket, for test_store_contract.py in place of the local servers",
     )
 
 
@@ -101,6 +109,18 @@ def make_folder(servers, monkeypatch, tmp_path_factory):
         return Folder(kind, server.make_bucket(), server)
 
     return make
+
+
+@pytest.fixture
+def real_folder(request, monkeypatch):
+    """A new folder below --real-bucket, reached with the user's own credentials."""
+    for name, value in _USERS_ENV.items():
+        monkeypatch.delenv(name) if value is None else monkeypatch.setenv(name, value)
+    url = request.config.getoption("--real-bucket").rstrip("/")
+    folder = Folder("real", f"{url}/cloudckpt-contract-{uuid.uuid4().hex}", real.server_of(url))
+    yield folder
+    for name in folder.names():
+        folder.server.delete(folder.url(name))
 
 
 @pytest.fixture(params=KINDS)

@@ -10,6 +10,7 @@ from cloudckpt.location import parse
 from cloudckpt.stores import failures
 from cloudckpt.stores.base import Part
 from cloudckpt.transfer.checksums import ALGORITHMS, CRC32C
+from tests.conftest import KINDS
 from tests.support import PART, noise
 
 
@@ -51,6 +52,18 @@ class Subject:
 
     def _name(self, key):
         return key.removeprefix(self.location.prefix)
+
+
+def pytest_generate_tests(metafunc):
+    kinds = ["real"] if metafunc.config.getoption("--real-bucket") else KINDS
+    metafunc.parametrize("kind", kinds)
+
+
+@pytest.fixture
+def folder(kind, request):
+    if kind == "real":
+        return request.getfixturevalue("real_folder")
+    return request.getfixturevalue("make_folder")(kind)
 
 
 @pytest.fixture

@@ -61,7 +61,7 @@ class Server(abc.ABC):
     def keys(self, bucket_url: str) -> list[str]:
         """Whole object names, sorted. A path in the URL narrows them to that prefix."""
         bucket, prefix = _split(bucket_url)
-        return sorted(key for key in self._keys(bucket) if key.startswith(prefix))
+        return sorted(self._keys(bucket, prefix))
 
     def unfinished_uploads(self, bucket_url: str) -> list[str]:
         """The object name of each multipart upload that is neither completed nor aborted."""
@@ -92,7 +92,7 @@ class Server(abc.ABC):
     def _delete(self, bucket: str, key: str) -> None: ...
 
     @abc.abstractmethod
-    def _keys(self, bucket: str) -> list[str]: ...
+    def _keys(self, bucket: str, prefix: str) -> list[str]: ...
 
     def _uploads(self, bucket: str) -> list[str]:
         return []

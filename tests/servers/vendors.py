@@ -58,8 +58,8 @@ class GcsServer(Server):
         with contextlib.suppress(NotFound):
             self._sdk.bucket(bucket).delete_blob(key)
 
-    def _keys(self, bucket: str) -> list[str]:
-        return [blob.name for blob in self._sdk.list_blobs(bucket)]
+    def _keys(self, bucket: str, prefix: str) -> list[str]:
+        return [blob.name for blob in self._sdk.list_blobs(bucket, prefix=prefix or None)]
 
 
 class MultipartGcsServer(GcsServer):
@@ -129,8 +129,8 @@ class S3Server(Server):
     def _delete(self, bucket: str, key: str) -> None:
         self._sdk.delete_object(Bucket=bucket, Key=key)
 
-    def _keys(self, bucket: str) -> list[str]:
-        return self._list("list_objects_v2", "Contents", bucket)
+    def _keys(self, bucket: str, prefix: str) -> list[str]:
+        return self._list("list_objects_v2", "Contents", bucket, Prefix=prefix)
 
     def _uploads(self, bucket: str) -> list[str]:
         # Without an exact key as the prefix, MinIO lists the uploads of every bucket.
@@ -174,8 +174,9 @@ class AzureServer(Server):
         with contextlib.suppress(ResourceNotFoundError):
             self._sdk.get_blob_client(bucket, key).delete_blob()
 
-    def _keys(self, bucket: str) -> list[str]:
-        return [blob.name for blob in self._sdk.get_container_client(bucket).list_blobs()]
+    def _keys(self, bucket: str, prefix: str) -> list[str]:
+        container = self._sdk.get_container_client(bucket)
+        return [blob.name for blob in container.list_blobs(prefix or None)]
 
 
 def _connection_string(endpoint: str) -> str:

@@ -3,10 +3,8 @@
 import contextlib
 import enum
 import logging
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
-from cloudckpt.background.queue import Queue
 from cloudckpt.errors import CorruptCheckpointError, ObjectChangedError, UnknownFormatError
 from cloudckpt.formats import inspection, names, orbax
 from cloudckpt.formats.base import Malformed
@@ -20,9 +18,6 @@ from cloudckpt.transfer.source import on_one_version, open_source
 from cloudckpt.transfer.tasks import parallel
 
 log = logging.getLogger("cloudckpt")
-
-_PATIENCE = 120.0
-_POLL_SECONDS = 0.25
 
 
 class State(enum.Enum):
@@ -124,56 +119,3 @@ def sweep(root: Place, is_step: Callable[[str], bool]) -> None:
     for step, found in zip(steps, parallel(state, steps, root.options.concurrency), strict=True):
         if found is State.UNFINISHED and not clear(step):
             log.info("Kept the unfinished %s, which is pinned.", step)
-
-
-class Evictor:
-    """Removes steps in the background, so that no save waits for that."""
-
-    def __init__(self, root: Place) -> None:
-        self._root = root
-        self._queue = Queue()
-        self._doomed: list[set[int]] = []
-
-    def evict(
-        self,
-        steps: Mapping[int, Place],
-        remove: Callable[[int, Place], object] | None,
-        gone: Callable[[int], None],
-    ) -> None:
-        """Without `remove`, another process does it, and this one watches what becomes of each."""
-        doomed = set(steps)
-
-        def work() -> None:
-            try:
-                for step, kept in zip(steps, pinned(list(steps.values())), strict=True):
-                    if kept:
-                        doomed.discard(step)
-                    elif remove is not None:
-                        remove(step, steps[step])
-                    elif _goes(steps[step]):
-                        gone(step)
-            finally:
-                doomed.clear()
-
-        if steps:
-            self._doomed = [*filter(None, self._doomed), doomed]
-            self._queue.submit(self._root.location, work, creates=False)
-
-    def holds(self, step: int) -> bool:
-        return any(step in doomed for doomed in self._doomed)
-
-    def check(self) -> None:
-        self._queue.raise_failure()
-
-    def wait(self) -> None:
-        self._queue.drain()
-        self.check()
-
-
-def _goes(step: Place) -> bool:
-    deadline = time.monotonic() + min(_PATIENCE, step.options.retry_deadline)
-    while is_usable(step):
-        if pin_of(step).find() or time.monotonic() > deadline:
-            return False
-        time.sleep(_POLL_SECONDS)
-    return True

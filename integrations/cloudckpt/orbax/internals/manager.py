@@ -20,6 +20,7 @@ from typing import Any
 
 import orbax.checkpoint as ocp
 
+from cloudckpt.background.eviction import Evictor
 from cloudckpt.errors import CheckpointError, CorruptCheckpointError
 from cloudckpt.formats import orbax
 from cloudckpt.orbax import pins, runs
@@ -79,7 +80,7 @@ def patch() -> None:
             runs.register(policy._run)
         if not isinstance(self, _Guarded):
             self.__class__ = _guarded(self.__class__)
-        self._pins, self._evictor, self._victims = policy, steps.Evictor(root), []
+        self._pins, self._evictor, self._victims = policy, Evictor(root), []
         self._change = self._saving = None
         # As an absolute path, the folder survives a change of the working folder.
         without_sweep = dataclasses.replace(options, cleanup_tmp_directories=False)
@@ -145,7 +146,7 @@ class _Deleter:
 
 class _Guarded(ocp.CheckpointManager):  # type: ignore[misc]
     _pins: PinnedSteps
-    _evictor: steps.Evictor
+    _evictor: Evictor
     _change: pending.Change | None
     _victims: list[int]
     _saving: dict[str, Any] | None

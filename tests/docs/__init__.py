@@ -1,0 +1,1 @@
+"""Running the code blocks of the README and the docs."""
