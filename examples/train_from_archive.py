@@ -6,6 +6,7 @@
 Kill it at any moment and start it again: no file is repeated or skipped. It needs torchdata.
 """
 
+import math
 import os
 import sys
 
@@ -16,7 +17,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-import cloudckpt
+import cloudckpt.sds
 from cloudckpt.lightning import CloudCheckpointIO
 from cloudckpt.torch import SdsIterableDataset
 
@@ -64,11 +65,14 @@ class Model(L.LightningModule):
 def main(url: str) -> None:
     sys.stdout.reconfigure(line_buffering=True)
     L.seed_everything(0, verbose=False)
+    ranks = int(os.environ.get("WORLD_SIZE", "1"))
+    steps = math.ceil(len(cloudckpt.sds.Archive(f"{url}/texts.sds")) // ranks / BATCH)
     trainer = L.Trainer(
         accelerator="cpu",
         strategy="ddp",
-        devices=int(os.environ.get("WORLD_SIZE", "1")),
-        max_epochs=EPOCHS,
+        devices=ranks,
+        max_steps=EPOCHS * steps,  # With max_epochs, a second resume can repeat an epoch.
+        max_epochs=-1,
         reload_dataloaders_every_n_epochs=1,
         plugins=[CloudCheckpointIO()],
         callbacks=[ModelCheckpoint(f"{url}/steps", every_n_train_steps=5)],

@@ -16,7 +16,9 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import cloudckpt
 from cloudckpt import CorruptCheckpointError, Options
+from cloudckpt.location import parse
 from cloudckpt.torch import CloudStorageReader, CloudStorageWriter
+from cloudckpt.transfer import pending
 from cloudckpt.transfer.place import Place
 from tests.dcp_kit import DIED, failures, load, on_ranks, save, seed_of, sharded, shards_in, whole
 from tests.servers.proxy import Status, always
@@ -367,3 +369,21 @@ def test_a_failed_copy_over_a_checkpoint_leaves_no_mix(gcs, intercept, tmp_path,
         assert load(gcs.url("c")) == 1
     else:  # Its shards have the same names in every save.
         assert not cloudckpt.inspect(gcs.url("c")).complete
+
+
+@pytest.mark.parametrize("collectives", [True, False])
+def test_a_background_save_outlives_its_process_group(collectives, gcs):
+    url = gcs.url("step")
+
+    def work(rank):
+        if collectives:
+            save(url, 1)
+        pending.add(earlier := pending.Change(parse(url), creates=True))  # It holds the save back.
+        writer = CloudStorageWriter(url)
+        future = dcp.async_save(sharded(2), storage_writer=writer, use_collectives=collectives)
+        torch.distributed.destroy_process_group()
+        earlier.end()
+        future.result()
+
+    on_ranks(2, work)
+    assert on_ranks(2, lambda _: load(url)) == [2, 2]

@@ -21,6 +21,8 @@ from tests.sds_kit import archive_of, encoded, files_of
 from tests.servers.proxy import CorruptReply, Reset, nth
 from tests.support import KIB, MIB, Rendezvous, downloaded, is_download, noise
 
+RECIPE = {"max_steps": 9, "max_epochs": -1, "reload_dataloaders_every_n_epochs": 1}
+
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
 
@@ -186,12 +188,11 @@ class Reading(pl.LightningModule):
 @pytest.mark.parametrize("when", [{"every_n_train_steps": 1}, {}], ids=["steps", "epochs"])
 def test_lightning_resumes_from_every_checkpoint(workers, when, tmp_path):
     path = archive_of(tmp_path, files := files_of(10))
-    settings = {"max_epochs": 3, "reload_dataloaders_every_n_epochs": 1}
     saver = ModelCheckpoint(tmp_path / "run", "{step}", save_top_k=-1, **when)
-    make_trainer(saver, **settings).fit(unbroken := Reading(path, workers))
+    make_trainer(saver, **RECIPE).fit(unbroken := Reading(path, workers))
     assert sorted(flat(unbroken.seen)) == sorted([*files] * 3)
     for step in range(1, 7) if when else (3, 6):
-        trainer = make_trainer(enable_checkpointing=False, **settings)
+        trainer = make_trainer(enable_checkpointing=False, **RECIPE)
         trainer.fit(resumed := Reading(path, workers), ckpt_path=tmp_path / f"run/step={step}.ckpt")
         assert resumed.seen == unbroken.seen[step:], step
 
@@ -257,3 +258,23 @@ def test_a_position_that_only_workers_know_is_warned_of(tmp_path, caplog):
 def test_bad_settings(settings, tmp_path):
     with pytest.raises(ValueError, match="rank|batch_size"):
         list(SdsIterableDataset(archive_of(tmp_path, files_of(3)), **settings))
+
+
+def test_lightning_resumes_twice(tmp_path):
+    """The first time is from an epoch's last batch, which upsets Lightning's epoch counters."""
+    path, runs = archive_of(tmp_path, files_of(10)), []
+    for resume in (None, "0/step=3.ckpt", "1/step=5.ckpt"):
+        folder = tmp_path / str(len(runs))
+        saver = ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=1)
+        make_trainer(saver, **RECIPE).fit(
+            model := Reading(path, 0), ckpt_path=resume and tmp_path / resume
+        )
+        runs.append(model.seen)
+    assert runs[1:] == [runs[0][3:], runs[0][5:]]
+
+
+def test_a_resumed_pass_that_is_empty_is_warned_of(tmp_path, caplog):
+    dataset = SdsIterableDataset(archive_of(tmp_path, files_of(9)))
+    assert len(list(dataset)) == 9 and not caplog.text
+    dataset.load_state_dict(dataset.state_dict())
+    assert list(dataset) == [] and "call set_epoch" in caplog.text

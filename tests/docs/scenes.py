@@ -25,7 +25,7 @@ def of_torch():
             self.model = torch.nn.Linear(4, 1)
 
         def training_step(self, batch):
-            self.trainer.should_stop = self.trainer.max_epochs != 3
+            self.trainer.should_stop = self.trainer.max_steps == -1
             return self.model(batch).square().mean()
 
         def train_dataloader(self):

@@ -49,6 +49,10 @@ class Plan:
     def of_worker(self, rank: int, worker: int) -> range:
         return _share(self.of_rank(rank), self.workers, worker, self.batch_size or 1)
 
+    def last_worker(self, rank: int) -> int:
+        """The one that gives a rank's last batch."""
+        return (len(self.of_rank(rank)) - 1) // (self.batch_size or 1) % self.workers
+
 
 def read(contents: Contents, plan: Plan, epoch: int, share: range, skip: int) -> Iterator[File]:
     """The files at the positions `share`, but for the first `skip`, which are not fetched."""

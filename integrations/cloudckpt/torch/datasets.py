@@ -153,16 +153,23 @@ class SdsIterableDataset(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         info, position = get_worker_info(), _Position(self._plan(), int(self._shared[_EPOCH]))
+        rank, worker = self._place()[0], info.id if info else 0
         if self._resuming and self._position and self._position.epoch == position.epoch:
             position.done = self._continued(self._position, position.plan)
         self._position, self._resuming = position, False
         self._shared[_IN_WORKERS] = info is not None
-        if info and info.id == 1 and self._was_measured and not position.plan.batch_size:
+        if worker == 1 and self._was_measured and not position.plan.batch_size:
             log.warning(
                 "Each worker ends on a short batch, so a loop that stops at len(loader), as "
                 "Lightning's does, misses files. Give SdsIterableDataset the loader's batch_size."
             )
-        share = position.plan.of_worker(self._place()[0], info.id if info else 0)
+        share = position.plan.of_worker(rank, worker)
+        if position.done >= len(share) > 0 and worker == position.plan.last_worker(rank):
+            log.warning(
+                "This pass is empty: its state is from the end of epoch %d. For the next one, "
+                "call set_epoch first. In Lightning, do that in train_dataloader().",
+                position.epoch,
+            )
         return self._items(position, share)
 
     def _items(self, position: _Position, share: range) -> Iterator[Any]:

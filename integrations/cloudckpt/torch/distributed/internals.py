@@ -88,9 +88,18 @@ def with_shards(
 
 
 class _Collectives(utils._DistWrapper):
-    def __init__(self, *args: Any, channel: Channel | None) -> None:
-        super().__init__(*args)
-        self._channel = channel if self.use_dist else None
+    def __init__(
+        self, group: Any, use_dist: bool, coordinator: int, *, channel: Channel | None
+    ) -> None:
+        super().__init__(group, use_dist and channel is None, coordinator)
+        self._channel = channel
+        # The process group may be destroyed by now, and DCP would take each rank for the only one.
+        if channel is not None:
+            self.use_dist, self.rank = True, channel.rank
+            self.is_coordinator = channel.rank == coordinator
+
+    def get_world_size(self) -> int:
+        return super().get_world_size() if self._channel is None else self._channel.size
 
     def gather_object(self, object: Any) -> Any:
         if self._channel is None:
