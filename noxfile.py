@@ -69,7 +69,7 @@ def contract(session: nox.Session) -> None:
     """Run the store contract on a real bucket: `nox -s contract -- s3://bucket/scratch`."""
     if not session.posargs or "://" not in session.posargs[0]:
         session.error("Name a folder in a bucket, as in `nox -s contract -- s3://bucket/scratch`.")
-    install_pinned(session, "-e", ".[azure,s3]", *group("test-tools"))
+    install(session, "test-tools", extras="azure,s3")
     session.run("pytest", "tests/test_store_contract.py", "--real-bucket", *session.posargs)
 
 

@@ -2,7 +2,7 @@
 
 from cloudckpt.errors import CheckpointError
 from cloudckpt.formats import names
-from cloudckpt.location import Url, parse
+from cloudckpt.location import Url, parse, stays_inside
 from cloudckpt.options import Options
 from cloudckpt.retention.overwrite import sparing_pins
 from cloudckpt.stores.base import ObjectInfo
@@ -113,7 +113,7 @@ def _refuse_pinned(there: set[str], targets: list[Place]) -> None:
 
 def _inside(goal: Place, origin: Place, key: str) -> Place:
     relative = key.removeprefix(origin.location.prefix)
-    if goal.location.is_local and ({"", ".", ".."} & set(relative.split("/")) or "\0" in relative):
+    if goal.location.is_local and not stays_inside(relative):
         raise ValueError(
             f"Cannot copy {origin.at(key)} into {goal}: a disk has no such name inside that "
             "folder. Nothing was copied. Copy or rename that object by itself."

@@ -89,6 +89,11 @@ def parse(url: Url) -> Location:
     )
 
 
+def stays_inside(relative: str) -> bool:
+    """Whether a name from a bucket or an archive is, as it stands, a path inside a folder."""
+    return "\0" not in relative and not {"", ".", ".."} & set(relative.split("/"))
+
+
 def redact(text: str) -> str:
     """Drop what may be a secret from the URLs in a text: passwords and query strings."""
     text = re.sub(r"(?<=://)[^/:\s]*:\S*@", "", text)  # A password may hold `/` and `@`.

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from cloudckpt.errors import CorruptCheckpointError, UnknownFormatError
@@ -64,13 +64,12 @@ class Contents:
         return [(self.index[number], bytes(found[number])) for number in numbers]
 
     def fetch(
-        self, runs: Iterable[range], source: Source, concurrency: int
+        self, runs: Sequence[range], source: Source, concurrency: int
     ) -> Iterator[list[tuple[int, memoryview]]]:
         """Run after run, the number and the bytes of each file."""
-        ahead, behind = itertools.tee(runs)
-        spans = (self.index.span(run.start, run.stop) for run in ahead)
+        spans = (self.index.span(run.start, run.stop) for run in runs)
         with contextlib.closing(prefetched(source.fill, spans, concurrency)) as views:
-            for run, view in zip(behind, views, strict=True):
+            for run, view in zip(runs, views, strict=True):
                 source.verify()
                 edges = self.index.offsets[run.start : run.stop + 1].tolist()
                 cuts = itertools.pairwise(edge - edges[0] for edge in edges)

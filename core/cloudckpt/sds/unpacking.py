@@ -5,7 +5,7 @@ import os
 import tempfile
 
 from cloudckpt.errors import CorruptCheckpointError
-from cloudckpt.location import Url, parse
+from cloudckpt.location import Url, parse, stays_inside
 from cloudckpt.sds.contents import Contents
 from cloudckpt.stores.local import TEMPORARY_SUFFIX
 from cloudckpt.transfer.prefetch import prefetched, steps
@@ -39,7 +39,7 @@ def _folders(contents: Contents) -> set[str]:
     files: set[str] = set()
     folders: set[str] = set()
     for name in contents.index:
-        if name in files or "\0" in name or {"", ".", ".."} & set(name.split("/")):
+        if name in files or not stays_inside(name):
             raise _unsafe(contents, name)
         files.add(name)
         while (name := name.rpartition("/")[0]) and name not in folders:
