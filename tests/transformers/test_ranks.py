@@ -1,11 +1,14 @@
 """`auto_resume` on two ranks, which share a disk or have one each."""
 
 import os
+import signal
 import socket
 import tempfile
 
 import pytest
 
+import cloudckpt
+from cloudckpt.runs.staged import run
 from tests.support import dcp_kit
 from tests.support import trainer_kit as kit
 
@@ -24,7 +27,7 @@ SETTINGS = {
 }
 
 
-def on_ranks(url, tmp_path, *, shared, stop=None, **settings):
+def on_ranks(url, tmp_path, *, shared, stop=None, may_fail=(), **settings):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
     settings |= SETTINGS | ({"output_dir": tempfile.mkdtemp(dir=tmp_path)} if shared else {})
@@ -42,6 +45,8 @@ def on_ranks(url, tmp_path, *, shared, stop=None, **settings):
             trainer.train()
         except SystemExit as end:
             return end.code, trainer.state.global_step
+        except may_fail:
+            return "failed"
         return last[-1:], kit.digest(trainer)
 
     return dcp_kit.on_ranks(2, train)
@@ -63,3 +68,19 @@ def test_a_signal_to_one_rank_stops_both_and_they_end_as_if_unbroken(
 
     assert ended == on_ranks(None, tmp_path, shared=True)
     assert kit.tops(gcs) == ["checkpoint-2", "checkpoint-10"]
+
+
+def test_a_rank_that_dies_in_its_upload_neither_commits_the_step_nor_holds_the_other(
+    gcs, tmp_path, monkeypatch
+):
+    def die(url, *_):
+        if url.endswith("checkpoint-4/rng_state_1.pth"):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    monkeypatch.setattr(run, "_GRACE", 0.5)
+    options = cloudckpt.Options(progress=die)
+
+    ends = on_ranks(gcs.root, tmp_path, shared=False, may_fail=Exception, options=options)
+
+    assert ends == ["failed", dcp_kit.DIED] and cloudckpt.latest(gcs.root).step == 2
+    assert on_ranks(gcs.root, tmp_path, shared=False) == on_ranks(None, tmp_path, shared=True)

@@ -474,3 +474,43 @@ def test_verify_holds_a_step_against_its_record(gcs, tmp_path, harm):
 
     with pytest.raises(CorruptCheckpointError, match="CRC-32|missing"):
         cloudckpt.verify(gcs.url("checkpoint-3"))
+
+
+def test_an_adapter_that_trainer_cannot_resume_is_refused(gcs, tmp_path):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)
+    (model := kit.gpt2()).add_adapter(config)
+
+    with pytest.raises(ValueError, match="get_peft_model"):
+        make(gcs.root, tmp_path, model=lambda: model)
+
+
+def searching(step):
+    """Settings with which the first try of that step runs out of memory."""
+    failures = [RuntimeError("CUDA out of memory.")]
+
+    def fail_once():
+        if failures:
+            raise failures.pop()
+
+    sizes = {"auto_find_batch_size": True, "per_device_train_batch_size": 4}
+    return {"at": {step: fail_once}, "data": kit.Rows(12), **sizes}
+
+
+def test_the_batch_size_that_was_found_is_kept_at_a_restart(gcs, tmp_path):
+    settings = searching(1)
+    settings["at"][5] = kit.preempt
+    with pytest.raises(SystemExit):
+        trained(gcs.root, tmp_path, **settings)
+
+    last = trained(gcs.root, tmp_path, **settings | {"at": {}})
+
+    assert last.state.train_batch_size == 3 and last.watching.steps == [6, 7, 8, 9, 10]
+    assert digest(last) == stock(tmp_path, **searching(1))
+
+
+def test_a_search_for_the_batch_size_does_not_go_behind_a_saved_step(gcs, tmp_path):
+    with pytest.raises(CheckpointError, match="auto_find_batch_size"):
+        trained(gcs.root, tmp_path, **searching(5))
+
+    assert [info.step for info in cloudckpt.list_checkpoints(gcs.root) if info.complete] == [3]
