@@ -19,7 +19,7 @@ jobs:
       fail-fast: false
       matrix:
         # No names means those that .ci/run always runs. The long sessions run weekly, or by hand.
-        sessions: ${{ fromJSON(contains(fromJSON('["push", "pull_request"]'), github.event_name) && '[""]' || '["", "orbax", "package", "keras", "lightning", "formats", "tensorflow", "sweep", "chaos", "servers", "readme", "versions"]') }}
+        sessions: ${{ fromJSON(contains(fromJSON('["push", "pull_request"]'), github.event_name) && '[""]' || '["", "orbax", "package", "keras", "lightning", "formats", "tensorflow", "sweep", "chaos", "servers", "readme", "versions", "rearranged", "finetune", "gpt2"]') }}
     steps:
       - uses: actions/checkout@v4
         with:

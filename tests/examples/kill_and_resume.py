@@ -97,7 +97,7 @@ def finish(*arguments: str) -> str:
 
 @contextlib.contextmanager
 def fine_tune(*arguments: str) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
-    command = [sys.executable, str(Path(__file__).with_name("finetune_distilgpt2.py")), *arguments]
+    command = [sys.executable, str(Path(__file__).with_name("lightning_distilgpt2.py")), *arguments]
     with (
         tempfile.NamedTemporaryFile() as log,
         subprocess.Popen(command, stdout=log, stderr=log) as process,
