@@ -82,7 +82,6 @@ def on(hook, action, base=pl.Callback):
 def make_trainer(*callbacks, io=None, package=pl, kind=None, **settings):
     defaults = {
         "accelerator": "cpu",
-        "plugins": [io or CloudCheckpointIO()],
         "callbacks": list(callbacks),
         "enable_checkpointing": any(
             isinstance(each, package.callbacks.Checkpoint) for each in callbacks
@@ -92,4 +91,6 @@ def make_trainer(*callbacks, io=None, package=pl, kind=None, **settings):
         "enable_progress_bar": False,
         "enable_model_summary": False,
     }
+    if "plugins" not in settings:  # Merely making a plugin is refused on a release that it misfits.
+        defaults["plugins"] = [io or CloudCheckpointIO()]
     return (kind or package.Trainer)(**defaults | settings)
