@@ -18,7 +18,7 @@ from flax.training.train_state import TrainState
 from sklearn.datasets import load_digits
 
 import cloudckpt
-from cloudckpt.orbax import CloudRestore, CloudSave, manager_options
+from cloudckpt.orbax import CloudSave, manager_options, resume
 
 EPOCHS, BATCH, HELD_OUT = 8, 32, 357
 
@@ -51,9 +51,8 @@ def main(url: str) -> None:
     state = {"train": train, "key": jax.random.key(1), "best": 0.0, "best_epoch": 0}
 
     with ocp.CheckpointManager(url, options=manager_options(url, max_to_keep=2)) as manager:
-        if done := manager.latest_step():
-            state = manager.restore(done, args=CloudRestore(state))
-        for epoch in range((done or 0) + 1, EPOCHS + 1):
+        done, state = resume(manager, state)
+        for epoch in range(done + 1, EPOCHS + 1):
             state["key"], key = jax.random.split(state["key"])
             state["train"] = train_epoch(state["train"], key, images[HELD_OUT:], labels[HELD_OUT:])
             guesses = Net().apply(state["train"].params, images[:HELD_OUT]).argmax(-1)

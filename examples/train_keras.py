@@ -2,7 +2,7 @@
 
     python -m examples.train_keras gs://bucket/run
 
-Kill it at any moment and start it again: it goes on from its last backup.
+Kill it at any moment and start it again: it goes on where it stopped.
 """
 
 import hashlib
@@ -12,7 +12,7 @@ import keras
 import numpy as np
 from sklearn.datasets import load_digits
 
-from cloudckpt.keras import CloudBackupAndRestore, CloudModelCheckpoint, patch_load_model
+from cloudckpt.keras import AutoResume, CloudModelCheckpoint, patch_load_model
 
 EPOCHS = 6
 
@@ -34,12 +34,11 @@ def main(url: str) -> None:
     )
     model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
     callbacks = [
+        AutoResume(url, every=20),
         CloudModelCheckpoint(url + "/{epoch:02d}.keras", "val_accuracy", keep_last=2, keep_best=1),
-        CloudBackupAndRestore(url, save_freq=20),
         keras.callbacks.LambdaCallback(on_epoch_end=report),
     ]
-    settings = {"validation_split": 0.2, "shuffle": False, "verbose": 0}
-    model.fit(images, labels, epochs=EPOCHS, callbacks=callbacks, **settings)
+    model.fit(images, labels, epochs=EPOCHS, callbacks=callbacks, validation_split=0.2, verbose=0)
 
     patch_load_model()
     saved = keras.models.load_model(f"{url}/{EPOCHS:02d}.keras")
