@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import cloudckpt
 from cloudckpt import CorruptCheckpointError, UnknownFormatError
-from tests.fuzz.targets import TARGETS, repair_ocdbt, zipped
+from tests.fuzz.targets import TARGETS, parse, repair_ocdbt, zipped
 from tests.samples import plain
 from tests.samples.kit import sample, write
 from tests.support import MIB
@@ -47,12 +47,23 @@ def look(path):
         return None
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("target", TARGETS)
-def test_mutations_give_our_errors_only(target):
+def cases_of(target):
     cases = TARGETS[target].cases()
     if not cases:
         pytest.skip("the libraries that write its samples are not installed")
+    return cases
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_fuzzer_starts_from_inputs_that_pass_every_check(target):
+    for case in cases_of(target):
+        assert parse(case.sample, case.files_with(case.seed)), case.sample
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+def test_mutations_give_our_errors_only(target):
+    cases = cases_of(target)
 
     @given(st.data())
     def check(data):

@@ -17,7 +17,7 @@ from cloudckpt.formats.data import Cursor, InMemory
 from cloudckpt.formats.folder import Folder
 from cloudckpt.options import Options
 from cloudckpt.process import PerProcess
-from cloudckpt.stores.base import ObjectInfo, Page
+from cloudckpt.stores.base import ObjectInfo, Page, Store
 from cloudckpt.transfer.place import Place
 from tests import samples
 from tests.samples.plain import masked_crc
@@ -124,7 +124,7 @@ TARGETS = {
 }
 
 
-class MemoryStore:
+class MemoryStore(Store):
     def __init__(self, files):
         self.files = {f"/{name}": data for name, data in files.items()}
 
@@ -142,7 +142,10 @@ class MemoryStore:
 
 
 def parse(name, files):
-    """Ask everything of a checkpoint in memory. Any error but the parsers' own is a finding."""
+    """Ask everything of a checkpoint in memory, and say whether it passed its checks.
+
+    Any error but the parsers' own is a finding.
+    """
     with contextlib.suppress(Malformed, NotACheckpoint):
         if name in files:
             checkpoint, prefix = registry.recognise_file(InMemory(files[name])), name
@@ -155,3 +158,5 @@ def parse(name, files):
             checkpoint.tensors()
         for file, check in checkpoint.checks():
             check.run(InMemory(files[prefix + file]).read)
+        return True
+    return False
