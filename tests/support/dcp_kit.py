@@ -50,6 +50,8 @@ def _rank(rank, count, folder, work, pipe):
         if count:
             store = dist.FileStore(os.path.join(folder, "store"), count)
             dist.init_process_group("gloo", store=store, rank=rank, world_size=count)
+            # One rank may be through while another still connects to it, and `work` may leave.
+            dist.barrier()
         pipe.send((None, work(rank)))
     except BaseException:
         pipe.send((traceback.format_exc(), None))

@@ -25,6 +25,7 @@ def _rank(rank, folder, work, arguments):
     torch.set_num_threads(1)
     store = dist.FileStore(os.path.join(folder, "store"), 2)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+    dist.barrier()  # `work` may end while the other rank still connects to this one.
     work(*arguments)
     # Gloo frees the last collective's tensors on a thread that needs the GIL. Older releases of
     # torch hold the GIL while they wait for that thread to end, so give it time first.
